@@ -1,0 +1,1 @@
+"""Experiments with the optimizers: the commands behind `nesterov`. Needs the `lab` extra."""

@@ -1,0 +1,98 @@
+"""The one table of optimizers that every test walks."""
+
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+import nesterov.torch
+from nesterov import schedules
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    options: dict = field(default_factory=dict)
+
+    def __str__(self):
+        shown = (f"{key}={getattr(value, 'name', value)}" for key, value in self.options.items())
+        return "-".join([self.name, *shown])
+
+    @property
+    def is_stock(self):
+        return hasattr(torch.optim, self.name) and not {"variant", "momentum_schedule"} & self.options.keys()
+
+    @property
+    def takes_int8(self):
+        return self.takes_bfloat16 and not self.options.get("amsgrad")
+
+    @property
+    def takes_bfloat16(self):
+        stateless = self.name == "SGD" and not {"momentum", "momentum_schedule"} & self.options.keys()
+        return not (stateless or self.options.get("centered"))
+
+    def ours(self, params, **more):
+        return getattr(nesterov.torch, self.name)(params, **{**self.options, **more})
+
+    def stock(self, params, **more):
+        return getattr(torch.optim, self.name)(params, **{**self.options, "foreach": False, **more})
+
+
+def case(name, **options):
+    return Case(name, options)
+
+
+RISING = schedules.sutskever(0.95, period=3)
+NADAM_VARIANTS = ("keras", "optax", "paper", "algoperf")
+
+CASES = [
+    case("SGD"),
+    case("SGD", momentum=0.9),
+    case("SGD", momentum=0.8, dampening=0.3, weight_decay=0.1),
+    case("SGD", momentum=0.9, nesterov=True, maximize=True),
+    *[
+        case("SGD", momentum=0.9, nesterov=nesterov, variant=variant)
+        for variant in ("optax", "keras", "sutskever", "paper")
+        for nesterov in (False, True)
+    ],
+    case("SGD", nesterov=True, variant="sutskever", momentum_schedule=RISING),
+    case("SGD", nesterov=True, variant="paper", momentum_schedule=RISING),
+    case("Adam"),
+    case("Adam", amsgrad=True, betas=(0.8, 0.5), eps=1e-3, weight_decay=0.1),
+    case("Adam", decoupled_weight_decay=True, weight_decay=0.1, maximize=True),
+    case("Adam", variant="keras", eps=1e-3),
+    case("Adam", variant="optax", amsgrad=True),
+    case("Adam", variant="paper", momentum_schedule=RISING),
+    case("AdamW"),
+    case("AdamW", amsgrad=True, weight_decay=0.3),
+    case("NAdam"),
+    case("NAdam", betas=(0.8, 0.9), eps=1e-3, momentum_decay=0.5, weight_decay=0.1, maximize=True),
+    case("NAdam", decoupled_weight_decay=True, weight_decay=0.1),
+    *[case("NAdam", variant=variant) for variant in NADAM_VARIANTS],
+    case("NAdam", variant="paper", momentum_schedule=RISING),
+    case("NAdamW"),
+    case("RMSprop"),
+    case("RMSprop", alpha=0.9, eps=1e-3, momentum=0.8, weight_decay=0.1, maximize=True),
+    case("RMSprop", centered=True),
+    case("RMSprop", variant="keras", momentum=0.8, eps=1e-3),
+    case("RMSprop", variant="optax", centered=True, eps=1e-3),
+    case("RMSprop", variant="paper"),
+    case("Adamax"),
+    case("Adamax", betas=(0.8, 0.9), eps=1e-3, weight_decay=0.1, maximize=True),
+    case("Adamax", variant="keras", eps=1e-3),
+    case("Adamax", variant="optax", eps=1e-3),
+    case("NAdamax"),
+    case("NAdamax", variant="paper", eps=1e-3),
+]
+STOCK = [entry for entry in CASES if entry.is_stock]
+
+# One of each class, for tests of what the classes share.
+EACH_CLASS = [
+    case("SGD", momentum=0.9),
+    *map(case, ("Adam", "AdamW", "NAdam", "NAdamW", "RMSprop", "Adamax", "NAdamax")),
+]
+EACH_STOCK_CLASS = [entry for entry in EACH_CLASS if entry.is_stock]
+
+
+def over(cases):
+    return pytest.mark.parametrize("case", cases, ids=str)

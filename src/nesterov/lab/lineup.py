@@ -1,0 +1,101 @@
+"""Reads `--optimizers`: names and Python-style calls, such as `adam,nadam(variant=paper)`."""
+
+import ast
+import math
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeGuard
+
+import torch
+
+import nesterov.torch
+from nesterov.lab.contestants import Contestant, keywords, qualified_name
+from nesterov.lab.errors import LabError
+
+# Most optimizers normalise their steps. These do not, or find their own scale, and want larger rates.
+_UNNORMALISED = {"SGD", "NAG", "ASGD", "LBFGS", "Adadelta"}
+_UNNORMALISED_RATES = (1e-4, 10.0)
+_NORMALISED_RATES = (1e-5, 1.0)
+_BASE_CLASSES = (torch.optim.Optimizer, nesterov.torch.FusedOptimizer)
+
+
+@dataclass(frozen=True)
+class Preset:
+    """A name that stands for an optimizer with options, which the user's own options override."""
+
+    label: str
+    optimizer: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def parse_lineup(text: str, presets: Mapping[str, Preset]) -> list[Contestant]:
+    try:
+        tree = ast.parse(text.strip(), mode="eval").body
+    except SyntaxError as error:
+        raise LabError(f'cannot read {text!r}; write it like "adam,nadam(variant=paper)"') from error
+    entries = tree.elts if isinstance(tree, ast.Tuple) and tree.elts else [tree]
+    lineup = [_contestant(entry, presets) for entry in entries]
+    labels = [contestant.label for contestant in lineup]
+    for label in labels:
+        if labels.count(label) > 1:
+            raise LabError(f"{label} is listed twice")
+    return lineup
+
+
+def _contestant(entry: ast.expr, presets: Mapping[str, Preset]) -> Contestant:
+    call = entry if isinstance(entry, ast.Call) else ast.Call(entry, [], [])
+    given = {keyword.arg: _value(keyword.value) for keyword in call.keywords if keyword.arg}
+    if call.args or len(given) < len(call.keywords):
+        raise LabError(f"in {ast.unparse(entry)}, give each option once, as name=value")
+    name = ast.unparse(call.func)
+    preset = presets.get(name.lower())
+    optimizer = _optimizer_class(preset.optimizer if preset else name)
+    label = preset.label if preset else qualified_name(optimizer).removeprefix("nesterov.torch.")
+    options = (preset.options if preset else {}) | given
+    default_rates = _UNNORMALISED_RATES if optimizer.__name__ in _UNNORMALISED else _NORMALISED_RATES
+    rates = _rates(options.pop("lr", default_rates))
+    return Contestant(f"{label}({keywords(given)})" if given else label, optimizer, options, rates)
+
+
+def _optimizer_class(name: str) -> type[torch.optim.Optimizer]:
+    known = {
+        attribute.lower(): value
+        for module in (torch.optim, nesterov.torch)
+        for attribute in module.__all__
+        if _is_optimizer(value := getattr(module, attribute))
+    }
+    try:
+        found = pkgutil.resolve_name(name) if "." in name else known.get(name.lower())
+    except (ImportError, AttributeError, ValueError) as error:
+        raise LabError(f"cannot import the optimizer {name}: {error}") from error
+    if not _is_optimizer(found):
+        raise LabError(f"{name} is not an optimizer; give a class's full name or one of {', '.join(sorted(known))}")
+    return found
+
+
+def _is_optimizer(value: object) -> TypeGuard[type[torch.optim.Optimizer]]:
+    return isinstance(value, type) and issubclass(value, torch.optim.Optimizer) and value not in _BASE_CLASSES
+
+
+def _value(node: ast.expr) -> Any:
+    """A Python literal, a torch dtype, or a bare word, which saves a second level of shell quotes."""
+    source = ast.unparse(node)
+    if isinstance(dtype := vars(torch).get(source.removeprefix("torch.")), torch.dtype):
+        return dtype
+    if source.lower() in ("true", "false", "none"):
+        # As a bare word `false` would be a string, and so true.
+        return ast.literal_eval(source.capitalize())
+    if isinstance(node, ast.Name):
+        return source
+    try:
+        return ast.literal_eval(node)
+    except ValueError as error:
+        raise LabError(f"{source} is not a literal, a word or a dtype") from error
+
+
+def _rates(lr: object) -> tuple[float, float]:
+    match lr if isinstance(lr, tuple | list) else (lr, lr):
+        case (int() | float() as low, int() | float() as high) if 0 < low <= high < math.inf:
+            return float(low), float(high)
+    raise LabError(f"lr must be a positive number or a range (low, high), not {lr!r}")

@@ -1,0 +1,111 @@
+"""Turns runs into a ranking, a common target and a verdict."""
+
+import math
+import statistics
+from dataclasses import dataclass
+
+from scipy import stats
+
+from nesterov.lab.contestants import Contestant
+from nesterov.lab.runs import Record, Run
+
+CONFIDENCE = 0.95
+_RANGE_HINT = "The option lr=(low, high) sets another range."
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One contestant's results. Its figures come from the final runs alone."""
+
+    contestant: Contestant
+    record: Record
+
+    @property
+    def label(self) -> str:
+        return self.contestant.label
+
+    @property
+    def runs(self) -> list[Run]:
+        return list(self.record.finals.values())
+
+    @property
+    def lr(self) -> float:
+        return self.runs[0].lr
+
+    @property
+    def divergences(self) -> int:
+        return sum(run.diverged for run in self.runs)
+
+    @property
+    def loss(self) -> float:
+        """The mean final validation loss. It is infinite if any seed diverged: survivors would flatter."""
+        return statistics.fmean(run.loss for run in self.runs)
+
+    def cost_to_reach(self, target: float) -> tuple[float, float] | None:
+        """Mean steps and seconds to the first epoch that ends at or below `target`, if every seed has one."""
+        firsts = [next((each for each in run.epochs if each.val_loss <= target), None) for run in self.runs]
+        reached = [epoch for epoch in firsts if epoch]
+        if len(reached) < len(firsts):
+            return None
+        return statistics.fmean(each.steps for each in reached), statistics.fmean(each.seconds for each in reached)
+
+    @property
+    def tuning_warning(self) -> str | None:
+        if not self.record.trials:
+            return None
+        low, high = self.contestant.rates
+        best = self.record.best_trial
+        if best.diverged:
+            return f"{self.label} diverged at every rate from {low:g} to {high:g}. {_RANGE_HINT}"
+        if best.lr in (low, high):
+            return (
+                f"The best rate for {self.label}, {best.lr:g}, is at the edge of its range, "
+                f"{low:g} to {high:g}, so a better one may lie outside. {_RANGE_HINT}"
+            )
+        return None
+
+
+def rank(standings: list[Standing]) -> list[Standing]:
+    return sorted(standings, key=lambda standing: (standing.divergences, standing.loss))
+
+
+def common_target(standings: list[Standing]) -> float | None:
+    """A loss that at least half of the contestants that did not diverge reached on every seed."""
+    worst = [max(run.loss for run in each.runs) for each in standings if not each.divergences]
+    return statistics.median_high(worst) if worst else None
+
+
+def clearly_beats(first: Standing, second: Standing) -> bool:
+    """A paired t-test: on one seed, both start from the same weights and see the same batches."""
+    if first.divergences or second.divergences:
+        return not first.divergences
+    gaps = [theirs.loss - ours.loss for ours, theirs in zip(first.runs, second.runs, strict=True)]
+    if len(gaps) < 2:
+        return False
+    quantile = float(stats.t.ppf((1 + CONFIDENCE) / 2, len(gaps) - 1))
+    return statistics.fmean(gaps) > quantile * statistics.stdev(gaps) / math.sqrt(len(gaps))
+
+
+def verdict(standings: list[Standing]) -> str:
+    best, *others = rank(standings)
+    if best.divergences:
+        return "No winner: every optimizer diverged on at least one seed."
+    if not others:
+        return f"{best.label} ran alone, so there is nothing to compare."
+    if others[0].divergences:
+        return f"{best.label} wins: every other optimizer diverged on at least one seed."
+    if len(best.runs) == 1:
+        return f"{best.label} has the lowest loss, but one seed shows no clear difference. Try --seeds 3."
+    if close := [other.label for other in others if not clearly_beats(best, other)]:
+        return (
+            f"No clear difference between {_listed([best.label, *close])}. {best.label} has the lowest "
+            f"mean loss, but over {len(best.runs)} seeds its lead could be chance."
+        )
+    return (
+        f"{best.label} wins, with a validation loss of {best.loss:.4g} against {others[0].loss:.4g} for "
+        f"{others[0].label}. Over {len(best.runs)} seeds it leads every other by more than chance explains."
+    )
+
+
+def _listed(names: list[str]) -> str:
+    return f"{', '.join(names[:-1])} and {names[-1]}"

@@ -1,0 +1,100 @@
+"""Runs kept as Optuna trials, so that a command can resume and several workers can share the work."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+import optuna
+from optuna.exceptions import StorageInternalError
+from optuna.samplers import BaseSampler
+from optuna.storages import RDBStorage
+from optuna.trial import TrialState
+from sqlalchemy.exc import DBAPIError, SQLAlchemyError
+
+from nesterov.lab.errors import LabError
+from nesterov.lab.manifest import Manifest
+from nesterov.lab.runs import Epoch, Record, Run
+
+Stage = Literal["tuning", "final"]
+
+_CONNECTION_ATTEMPTS = 4
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run to make. `index` is a tuning trial's number or a final run's seed."""
+
+    label: str
+    stage: Stage
+    index: int
+    seed: int
+    rates: tuple[float, float]
+
+
+class Store:
+    """One study holds the manifest, and two for each contestant hold its tuning and its final runs."""
+
+    def __init__(self, url: str, name: str, manifest: Manifest, sampler: BaseSampler) -> None:
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self._storage, self._name, self._sampler = _connect(url), name, sampler
+        self._studies: dict[tuple[str, ...], optuna.Study] = {}
+        root = self._study()
+        if stored := root.user_attrs.get("manifest"):
+            manifest.check_continues(stored, "the storage", "Choose another --storage or --out.")
+        root.set_user_attr("manifest", asdict(manifest))
+
+    def record(self, label: str) -> Record:
+        return Record(self._finished(label, "tuning"), self._finished(label, "final"))
+
+    def is_claimed(self, job: Job) -> bool:
+        """Whether a worker has begun this job. That worker may since have been killed."""
+        running = self._study(job.label, job.stage).get_trials(deepcopy=False, states=[TrialState.RUNNING])
+        return any(trial.user_attrs.get("index") == job.index for trial in running)
+
+    def perform(self, job: Job, train: Callable[[float], Run]) -> Run:
+        """Claim the job, train at the rate that the sampler proposes, and store the run."""
+        study = self._study(job.label, job.stage)
+        trial = study.ask()
+        try:
+            trial.set_user_attr("index", job.index)
+            run = train(trial.suggest_float("lr", *job.rates, log=True))
+            trial.set_user_attr("run", asdict(run))
+        except BaseException:
+            study.tell(trial, state=TrialState.FAIL)
+            raise
+        study.tell(trial, run.loss)
+        return run
+
+    def _finished(self, label: str, stage: Stage) -> dict[int, Run]:
+        runs: dict[int, Run] = {}
+        for trial in self._study(label, stage).get_trials(deepcopy=False, states=[TrialState.COMPLETE]):
+            # Two workers can end up making the same run. The one that began first counts.
+            runs.setdefault(trial.user_attrs["index"], _decode(trial.user_attrs["run"]))
+        return dict(sorted(runs.items()))
+
+    def _study(self, *path: str) -> optuna.Study:
+        if path not in self._studies:
+            self._studies[path] = optuna.create_study(
+                storage=self._storage,
+                sampler=self._sampler,
+                study_name="/".join((self._name, *path)),
+                direction="minimize",
+                load_if_exists=True,
+            )
+        return self._studies[path]
+
+
+def _decode(stored: dict[str, Any]) -> Run:
+    return replace(Run(**stored), epochs=[Epoch(**epoch) for epoch in stored["epochs"]])
+
+
+def _connect(url: str, attempts: int = _CONNECTION_ATTEMPTS) -> RDBStorage:
+    try:
+        return RDBStorage(url)
+    except (SQLAlchemyError, StorageInternalError, ImportError, RuntimeError) as error:
+        # Workers that start together collide while they create the tables.
+        if attempts > 1 and isinstance(error, DBAPIError | StorageInternalError):
+            time.sleep(0.2)
+            return _connect(url, attempts - 1)
+        raise LabError(f"cannot open the storage: {str(error).splitlines()[0]}") from error

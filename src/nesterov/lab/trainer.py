@@ -1,0 +1,189 @@
+"""The training loop that every command shares."""
+
+import math
+import platform
+import random
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nesterov.lab.contestants import Contestant, Stepper
+from nesterov.lab.errors import LabError, TaskError
+from nesterov.lab.runs import Epoch, Run
+from nesterov.lab.task import Examples, Task, count, fetch
+
+# Reading a loss makes an accelerator wait, so divergence and progress are looked at only this often.
+_STEPS_BETWEEN_CHECKS = 32
+_EXPLODED_WEIGHT = 1e6
+
+
+class _Diverged(Exception):
+    pass
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def usable_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise LabError(f"cannot use device {name!r}: {str(error).splitlines()[0]}") from error
+    return device
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """Trains one task. Initial weights and batch order depend on the seed and on nothing else.
+
+    A run keeps the trained model's outputs for the first `kept_outputs` validation examples.
+    """
+
+    task: Task
+    epochs: int
+    device: torch.device
+    kept_outputs: int = 0
+
+    def train(self, contestant: Contestant, lr: float, seed: int, advance: Callable[[float], None]) -> Run:
+        """One whole run. `advance` is told each further fraction of it that is done."""
+        model = self._model(seed)
+        optimizer = contestant.build(model, lr)
+        # The order has a generator of its own because dropout and some optimizers draw from the global one.
+        shuffler = torch.Generator().manual_seed(seed)
+        size = count(self.task.train)
+        epochs: list[Epoch] = []
+        steps, seconds = 0, 0.0
+        try:
+            for _ in range(self.epochs):
+                start = time.perf_counter()
+                batches = torch.randperm(size, generator=shuffler).split(self.task.batch_size)
+                total = 0.0
+                for first in range(0, len(batches), _STEPS_BETWEEN_CHECKS):
+                    stretch = batches[first : first + _STEPS_BETWEEN_CHECKS]
+                    total += _finite(self._descend(model, optimizer, stretch))
+                    advance(len(stretch) / len(batches) / self.epochs)
+                steps, seconds = steps + len(batches), seconds + time.perf_counter() - start
+                val_loss = _finite(self._validate(model))
+                epochs.append(Epoch(steps, seconds, total / size, val_loss))
+        except Exception as error:
+            # Some losses and optimizers raise on overflow where others return NaN.
+            if not isinstance(error, _Diverged) and not _has_exploded(model):
+                where = f"epoch {len(epochs) + 1} of {contestant.label} at lr {lr:g}"
+                raise TaskError(f"{where}: {type(error).__name__}: {error}") from error
+            return Run(lr, seed, epochs, diverged=True, machine=self._machine())
+        return Run(lr, seed, epochs, diverged=False, machine=self._machine(), outputs=self._outputs(model))
+
+    def check_task(self) -> None:
+        """Try the model and the loss on one batch, so that a mistake shows before any run starts."""
+        model = self._model(seed=0)
+        if {id(weights) for weights in model.parameters()} & set(map(id, self._model(seed=0).parameters())):
+            raise TaskError("model() must build a new model on each call, or one run would continue another")
+        for name, examples in (("train", self.task.train), ("validation", self.task.validation)):
+            inputs, targets = self._batch(examples, self._first(examples))
+            with _blaming(f"the model, given {name} inputs of {_kind(inputs)}"):
+                outputs = model(inputs)
+            with _blaming(f"the loss, given {name} targets of {_kind(targets)}"):
+                loss = self.task.loss(outputs, targets)
+            if not isinstance(loss, Tensor) or loss.ndim != 0 or not loss.requires_grad:
+                raise TaskError("loss must return a scalar tensor that depends on the model's parameters")
+            if not loss.isfinite():
+                raise TaskError(f"the {name} loss is {loss.item()} before any training; look for NaN in the data")
+            with _blaming("the backward pass"):
+                loss.backward()
+
+    def warm_up(self, contestant: Contestant) -> None:
+        """Take one step, which checks the contestant's options and keeps compilation out of the timings."""
+        model = self._model(seed=0)
+        try:
+            optimizer = contestant.build(model, contestant.rates[0])
+            self._descend(model, optimizer, [self._first(self.task.train)])
+        except Exception as error:
+            raise LabError(f"{contestant.label} cannot train this model: {error}") from error
+
+    def _model(self, seed: int) -> nn.Module:
+        seed_everything(seed)
+        with _blaming("model()"):
+            model = self.task.model()
+        if not isinstance(model, nn.Module):
+            raise TaskError(f"model() must return a torch.nn.Module, not {type(model).__name__}")
+        return model.to(self.device)
+
+    def _descend(self, model: nn.Module, optimizer: Stepper, batches: Iterable[Tensor]) -> float:
+        """Step once on each batch; return the loss summed over the examples."""
+
+        def closure(inputs: Tensor, targets: Tensor) -> Tensor:
+            optimizer.zero_grad()
+            loss = self.task.loss(model(inputs), targets)
+            loss.backward()
+            return loss
+
+        model.train()
+        losses = []
+        for indices in batches:
+            loss = optimizer.step(partial(closure, *self._batch(self.task.train, indices)))
+            losses.append((loss.detach(), len(indices)))
+        return sum(loss.item() * size for loss, size in losses)
+
+    @torch.no_grad()
+    def _validate(self, model: nn.Module) -> float:
+        model.eval()
+        indices = torch.arange(count(self.task.validation))
+        total = 0.0
+        for part in indices.split(self.task.batch_size):
+            inputs, targets = self._batch(self.task.validation, part)
+            total += self.task.loss(model(inputs), targets).item() * len(part)
+        return total / len(indices)
+
+    @torch.no_grad()
+    def _outputs(self, model: nn.Module) -> list[Any] | None:
+        if not self.kept_outputs:
+            return None
+        inputs, _ = self._batch(self.task.validation, torch.arange(self.kept_outputs))
+        return list(model(inputs).cpu().double().round(decimals=2).tolist())
+
+    def _batch(self, examples: Examples, indices: Tensor) -> tuple[Tensor, Tensor]:
+        inputs, targets = fetch(examples, indices)
+        return inputs.to(self.device), targets.to(self.device)
+
+    def _first(self, examples: Examples) -> Tensor:
+        return torch.arange(min(count(examples), self.task.batch_size))
+
+    def _machine(self) -> str:
+        if self.device.type == "cuda":
+            hardware = torch.cuda.get_device_name(self.device)
+        else:
+            hardware = f"{platform.machine()} {self.device.type}, threads: {torch.get_num_threads()}"
+        return f"{hardware}, torch {torch.__version__}"
+
+
+@contextmanager
+def _blaming(culprit: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise TaskError(f"{culprit}: {type(error).__name__}: {error}") from error
+
+
+def _kind(tensor: Tensor) -> str:
+    return f"shape {tuple(tensor.shape)} and {tensor.dtype}"
+
+
+def _finite(loss: float) -> float:
+    if not math.isfinite(loss):
+        raise _Diverged
+    return loss
+
+
+def _has_exploded(model: nn.Module) -> bool:
+    return not all((weights.abs() < _EXPLODED_WEIGHT).all() for weights in model.parameters())

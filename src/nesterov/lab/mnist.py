@@ -81,7 +81,7 @@ def _read_idx(file: Path) -> Images:
 
 
 def _read_npz(file: Path) -> Images:
-    with np.lib.npyio.NpzFile(file) as archive:
+    with file.open("rb") as stream, np.lib.npyio.NpzFile(stream) as archive:
         if "x_train" not in archive:
             raise ValueError("it has no array named x_train")
         images: Images = archive["x_train"]

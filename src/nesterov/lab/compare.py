@@ -1,0 +1,24 @@
+"""`nesterov compare`: optimizers against each other on the user's own task."""
+
+import argparse
+from pathlib import Path
+
+from nesterov.lab import report
+from nesterov.lab.experiment import Experiment
+from nesterov.lab.lineup import Preset, parse_lineup
+from nesterov.lab.task_file import open_task
+from nesterov.lab.trainer import Trainer, usable_device
+
+PRESETS = {"momentum": Preset("Momentum", "SGD", {"momentum": 0.9})}
+
+
+def run(arguments: argparse.Namespace) -> None:
+    device = usable_device(arguments.device)
+    name = arguments.task.stem
+    out = arguments.out or Path("results", name)
+    with open_task(arguments.task) as (task, source):
+        lineup = parse_lineup(arguments.optimizers, PRESETS)
+        trainer = Trainer(task, arguments.epochs, device)
+        experiment = Experiment(name, source, trainer, lineup, arguments.trials, arguments.seeds)
+        standings = experiment.conduct(out, report.FILES, arguments.storage)
+    report.Report(experiment, standings, arguments.target).publish(out)

@@ -1,0 +1,101 @@
+"""The lab's pictures of an experiment."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+from numpy.typing import ArrayLike
+
+from nesterov.lab.standings import Standing
+
+# A loss this many times the median one has blown up, and would flatten every other curve.
+_OFF_THE_SCALE = 30
+
+
+def loss_curves(standings: list[Standing]) -> Figure:
+    """Training and validation loss by epoch: a line for the mean over seeds and a band for their range."""
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    panels = figure.subplots(1, 2, sharex=True, sharey=True)
+    drawn: list[float] = []
+    for axes, title, field in zip(panels, ("Training", "Validation"), ("train_loss", "val_loss"), strict=True):
+        for standing, label, colour in _styled(standings):
+            # A curve ends where its first seed diverged.
+            length = min(len(run.epochs) for run in standing.runs)
+            losses = np.array([[getattr(each, field) for each in run.epochs[:length]] for run in standing.runs])
+            epochs = np.arange(1, length + 1)
+            name = f"{label} (diverged)" if standing.divergences else label
+            axes.plot(epochs, losses.mean(0), ".-", color=colour, label=name)
+            axes.fill_between(epochs, losses.min(0), losses.max(0), color=colour, alpha=0.18, linewidth=0)
+            drawn.extend(losses.flat)
+        axes.set(title=title, xlabel="Epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid(alpha=0.25)
+    _fit_losses(panels[0], drawn, "Loss")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
+    return figure
+
+
+def rate_sensitivity(standings: list[Standing]) -> Figure:
+    """Each tuning trial's loss against its rate, with a ring on the best and a cross if off the scale."""
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    axes = figure.subplots()
+    axes.set(xscale="log", xlabel="Learning rate")
+    axes.grid(alpha=0.25)
+    every_loss = [run.loss for standing in standings for run in standing.record.trials.values()]
+    ceiling = _fit_losses(axes, every_loss, "Final validation loss")
+    for standing, label, colour in _styled(standings):
+        if not standing.record.trials:
+            continue
+        rates, losses = np.array(sorted((run.lr, run.loss) for run in standing.record.trials.values())).T
+        shown, best = losses <= ceiling, standing.record.best_trial
+        axes.plot(rates, np.where(shown, losses, np.nan), ".-", color=colour, label=label)
+        axes.plot(best.lr, best.loss, "o", color=colour, markersize=11, fillstyle="none")
+        for rate in rates[~shown]:
+            axes.plot(rate, 1, "x", color=colour, transform=axes.get_xaxis_transform(), clip_on=False)
+    figure.legend(loc="outside right upper", frameon=False)
+    return figure
+
+
+def reconstructions(originals: ArrayLike, standings: list[Standing]) -> Figure:
+    """A row of images, and under it what each contestant's first seed made of them."""
+    rows = {"Original": originals} | {label: each.runs[0].outputs for each, label, _ in _styled(standings)}
+    figure = Figure(figsize=(8, 0.72 * len(rows)), layout="constrained")
+    for axes, (label, images) in zip(figure.subplots(len(rows)), rows.items(), strict=True):
+        axes.set(xticks=[], yticks=[], frame_on=False)
+        axes.set_ylabel(label, rotation=0, ha="right", va="center")
+        if images is None:
+            axes.text(0.5, 0.5, "diverged", ha="center", va="center")
+        else:
+            axes.imshow(np.hstack(list(np.asarray(images)[:, 0])), cmap="gray_r", vmin=0, vmax=1)
+    return figure
+
+
+def _styled(standings: list[Standing]) -> Iterator[tuple[Standing, str, tuple[float, ...]]]:
+    """Each standing with a label that Matplotlib will not read as mathematics, and its colour."""
+    for place, standing in enumerate(standings):
+        # tab20 alternates strong and pale shades; the strong ones go first.
+        colour = colormaps["tab20"]((2 * place + place // 10) % 20)
+        yield standing, standing.label.replace("$", r"\$"), colour
+
+
+def _fit_losses(axes: Axes, losses: list[float], label: str) -> float:
+    """Scale the vertical axis to the losses that have not blown up, and return the highest of them."""
+    axes.set_ylabel(label)
+    finite = np.array([loss for loss in losses if math.isfinite(loss)])
+    if not finite.size:
+        return -math.inf
+    if finite.min() <= 0:
+        return float(finite.max())
+    low, high = finite.min(), finite[finite <= _OFF_THE_SCALE * np.median(finite)].max()
+    axes.set(yscale="log", ylim=(low / 1.1, high * 1.1))
+    if high / low < 3:
+        axes.yaxis.set_major_locator(MaxNLocator(7))
+    else:
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 1000 else (1,)))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    return float(high)

@@ -1,0 +1,42 @@
+"""Trades shards of many matrices for a few whole ones and back, so that each is orthogonalised only once."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def _dtensor(shard: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int]) -> Any:
+    whole = torch.empty(shape, device="meta")  # with uneven shards, no process can infer the shape
+    return dist.tensor.DTensor.from_local(shard, mesh, placements, shape=whole.shape, stride=whole.stride())
+
+
+def sharded_like(param: Any, shard: Tensor) -> Any:
+    return _dtensor(shard, param.device_mesh, param.placements, param.shape)
+
+
+def apply_to_whole_matrices(
+    change: Callable[[Tensor], None], shards: Tensor, like: Any, matrix: tuple[int, int]
+) -> None:
+    """Change in place a stack of this process's shards of tensors that are placed `like` one parameter."""
+    stacked = [_one_dimension_later(placement) for placement in like.placements]
+    shape = (len(shards), *like.shape)
+    # A dimension that only counts matrices, such as that of experts, may stay split.
+    dealt = [
+        p if p.is_replicate() or math.prod(shape[p.dim + 1 :]) >= math.prod(matrix) else dist.tensor.Shard(0)
+        for p in stacked
+    ]
+    mine = _dtensor(shards, like.device_mesh, stacked, shape).redistribute(placements=dealt).to_local().contiguous()
+    change(mine)
+    shards.copy_(_dtensor(mine, like.device_mesh, dealt, shape).redistribute(placements=stacked).to_local())
+
+
+def _one_dimension_later(placement: Any) -> Any:
+    if placement.is_replicate():
+        return placement
+    # FSDP2 over tensor parallelism interleaves its shards.
+    interleaving = {"split_factor": placement.split_factor} if hasattr(placement, "split_factor") else {}
+    return type(placement)(placement.dim + 1, **interleaving)

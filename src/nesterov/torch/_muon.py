@@ -12,7 +12,8 @@ from nesterov import rules
 from nesterov.rules.muon import MuonMomentum
 
 from ._gate import max_grad_norm
-from ._muon_batches import Batch, batches_of
+from ._muon_batches import Batch, batches_of, layout_of
+from ._muon_gram import COEFFICIENTS
 from ._muon_routes import Route, groups_for, matrix_shape, route_of
 from ._optimizer import FusedOptimizer
 from ._plan import Plan, staged
@@ -64,7 +65,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        ns_coefficients: tuple[float, float, float] = COEFFICIENTS,
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
@@ -123,18 +124,10 @@ class Muon(FusedOptimizer, torch.optim.Muon):
     @torch._disable_dynamo
     @torch.no_grad()
     def _update(self) -> None:
-        try:
-            plans = self._stage()
-        except RuntimeError:
-            self._prepared_rows()  # a batch knows a faulty parameter only by its place in the batch
-            raise
-        factor = None
+        plans, factor = self._stage(), None
         if max_grad_norm(self.param_groups) is not None or self._is_scaled():
             params = [param for plan in plans for param in plan.params]
-            group = norm_group(params)
-            factor = self._grad_factor(
-                params, lambda: ([s for plan in plans for s in plan.sums_of_squares()[0]], group)
-            )
+            factor = self._grad_factor(params, lambda: _sums_of_squares(plans, norm_group(params)))
         for batch in self._batches:
             batch.run(factor)
         if self._plan is not None:
@@ -143,21 +136,29 @@ class Muon(FusedOptimizer, torch.optim.Muon):
     def _stage(self) -> list[Plan]:
         """Get every part of the step ready, so that none runs if another cannot."""
         orthogonal, elementwise = self._groups_by_rule()
-        layout = [*map(_layout, orthogonal)]
+        first_ordinal = sum(len(group["params"]) for group in elementwise)
+        layout = first_ordinal, [*map(layout_of, orthogonal)]
         if layout != self._batched_for:
-            for group in orthogonal:
-                _check(group)
-            self._batches = batches_of(self, orthogonal, sum(len(group["params"]) for group in elementwise))
+            self._batches, self._batched_for = batches_of(orthogonal, first_ordinal), None
+            self._prepared_rows()
             self._batched_for = layout
-        plans = [batch.stage(orthogonal, self.state) for batch in self._batches]
-        self._plan = staged(self._plan, self, elementwise, self.state) if elementwise else None
+        try:
+            plans = [batch.stage(self, orthogonal, self.state) for batch in self._batches]
+            self._plan = staged(self._plan, self, elementwise, self.state) if elementwise else None
+        except RuntimeError:
+            self._prepared_rows()  # this names a faulty parameter by its place in the optimizer, not in its batch
+            raise
         return plans if self._plan is None else [*plans, self._plan]
 
 
-def _layout(group: Group) -> tuple[Any, ...]:
-    """While this stays equal, so do the batches."""
-    options = group.get("route"), *group["ns_coefficients"], group["ns_steps"], group["eps"], group["adjust_lr_fn"]
-    return options, [(id(param), param.shape, param.stride(), param.device) for param in group["params"]]
+def _sums_of_squares(plans: list[Plan], processes: Any) -> tuple[list[Tensor], Any]:
+    """As `Plan.sums_of_squares`. A plan may span fewer processes than all of them do, and the others hold copies."""
+
+    def count(group: Any) -> int:
+        return 1 if group is None else int(group.size())
+
+    parts = [plan.sums_of_squares() for plan in plans]
+    return [part * (count(own) / count(processes)) for sums, own in parts for part in sums], processes
 
 
 def _check(group: Group) -> None:

@@ -18,9 +18,7 @@ def sharded_like(param: Any, shard: Tensor) -> Any:
     return _dtensor(shard, param.device_mesh, param.placements, param.shape)
 
 
-def apply_to_whole_matrices(
-    change: Callable[[Tensor], None], shards: Tensor, like: Any, matrix: tuple[int, int]
-) -> None:
+def change_whole_matrices(change: Callable[[Tensor], None], shards: Tensor, like: Any, matrix: tuple[int, int]) -> None:
     """Change in place a stack of this process's shards of tensors that are placed `like` one parameter."""
     stacked = [_one_dimension_later(placement) for placement in like.placements]
     shape = (len(shards), *like.shape)

@@ -1,11 +1,10 @@
-"""The one table of optimizers that every test walks."""
+"""The one table of optimizers that every test walks. It imports torch only when asked for an optimizer."""
 
 from dataclasses import dataclass, field
+from importlib import import_module
 
 import pytest
-import torch
 
-import nesterov.torch
 from nesterov import schedules
 
 
@@ -20,7 +19,7 @@ class Case:
 
     @property
     def is_stock(self):
-        return hasattr(torch.optim, self.name) and not {"variant", "momentum_schedule"} & self.options.keys()
+        return self.name not in ("NAdamW", "NAdamax") and not {"variant", "momentum_schedule"} & self.options.keys()
 
     @property
     def takes_int8(self):
@@ -32,10 +31,10 @@ class Case:
         return not (stateless or self.options.get("centered"))
 
     def ours(self, params, **more):
-        return getattr(nesterov.torch, self.name)(params, **{**self.options, **more})
+        return getattr(import_module("nesterov.torch"), self.name)(params, **{**self.options, **more})
 
     def stock(self, params, **more):
-        return getattr(torch.optim, self.name)(params, **{**self.options, "foreach": False, **more})
+        return getattr(import_module("torch.optim"), self.name)(params, **{**self.options, "foreach": False, **more})
 
 
 def case(name, **options):

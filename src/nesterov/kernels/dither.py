@@ -4,34 +4,25 @@ from typing import Any
 
 from nesterov.rules import Array
 
-HALF = 0x8000
-"""In place of a draw, this rounds to nearest."""
 
-_GOLDEN = 0x9E3779B1 - 2**32  # int32 arithmetic wraps around on every back end
+def dither(xp: Any, step: Array, ordinal: Array, index: Array) -> Array:
+    """A uniform int32 for each element. Its top bits are the best.
 
-
-class Dither:
-    """Draws 16 uniform bits for each element.
-
-    Unbiased rounding needs bits that are fresh at each step; across elements, pairwise independence is
-    enough. So the costly hash runs once per tensor, to pick `a` and `b` of the universal hash `a·index + b`.
+    Unbiased rounding needs bits that are fresh at each step. Across elements, pairwise independence is
+    enough, so the costly hash runs once per tensor and picks `a` and `b` of the universal hash `a·index + b`.
+    int32 arithmetic wraps around on every back end.
     """
-
-    def __init__(self, xp: Any, step: Array, ordinal: Array, index: Array) -> None:
-        offset = _hash(_hash(xp.astype(step, xp.int32)) + xp.astype(ordinal, xp.int32))
-        self._bits = index * (_hash(offset + _GOLDEN) | 1) + offset
-
-    def draw(self) -> Array:
-        bits, self._bits = self._bits, self._bits * _GOLDEN
-        return _shift_right(bits, 16)
+    b = _hash(_hash(xp.astype(step, xp.int32)) + xp.astype(ordinal, xp.int32))
+    a = _hash(b + 1) | 1
+    return index * a + b
 
 
 def _hash(x: Array) -> Array:
     """The finaliser of MurmurHash3."""
-    x = (x ^ _shift_right(x, 16)) * (0x85EBCA6B - 2**32)
-    x = (x ^ _shift_right(x, 13)) * (0xC2B2AE35 - 2**32)
-    return x ^ _shift_right(x, 16)
+    x = (x ^ top_bits(x, 16)) * (0x85EBCA6B - 2**32)
+    x = (x ^ top_bits(x, 19)) * (0xC2B2AE35 - 2**32)
+    return x ^ top_bits(x, 16)
 
 
-def _shift_right(x: Array, places: int) -> Array:
-    return (x >> places) & ((1 << (32 - places)) - 1)
+def top_bits(x: Array, count: int) -> Array:
+    return (x >> (32 - count)) & ((1 << count) - 1)

@@ -7,7 +7,7 @@ from nesterov.rules import Array, Clock, Hyper, Rule, State, stages
 from nesterov.rules.momentum import look_ahead
 
 from . import storage
-from .dither import Dither
+from .dither import dither
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,12 @@ class Step:
         if "ema" in stored:
             new["ema"] = stages.averaged(stored["ema"], weight, h)
 
-        dither = None
+        noise = None
         if self.stochastic and "index" in stored:
-            dither = Dither(xp, clock.t, stored["ordinal"], stored["index"])
-        new.update(storage.write_weight(xp, weight, stored, dither))
+            noise = dither(xp, clock.t, stored["ordinal"], stored["index"])
+        new.update(storage.write_weight(xp, weight, stored, noise))
         for m in self.rule.moments:
-            new.update(storage.write_moment(xp, m, moments[m.name], stored[m.name].dtype, dither))
+            new.update(storage.write_moment(xp, m, moments[m.name], stored[m.name].dtype, noise))
         return new
 
     def _clock(self, xp: Any, stored: State, h: Hyper) -> Clock:

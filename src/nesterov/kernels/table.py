@@ -1,10 +1,10 @@
 """The table through which one kernel call reaches any number of tensors."""
 
+import struct
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .graph import PRESENT, Graph, Scope
 
@@ -19,12 +19,12 @@ class Table:
     """
 
     def __init__(self, graph: Graph, sizes: Sequence[int]) -> None:
+        self.columns = len(sizes)
         self.cells = np.zeros((len(graph.operands) + 1, len(sizes)), np.int64)
         self.cells[-1] = sizes
-        numbers = self.cells.view(np.float64)
-        self._rows: dict[str, NDArray[Any]] = {
-            operand.name: numbers[row] if operand.scope == Scope.NUMBER else self.cells[row]
-            for row, operand in enumerate(graph.operands)
+        self._rows = {
+            operand.name: (row.data.cast("B"), "d" if operand.scope == Scope.NUMBER else "q")
+            for operand, row in zip(graph.operands, self.cells, strict=False)
         }
         self[PRESENT.name] = 1
 
@@ -37,4 +37,11 @@ class Table:
 
     def __setitem__(self, name: str, values: Any) -> None:
         """Set one operand: for each tensor, or to one value for all."""
-        self._rows[name][:] = values
+        memory, code = self._rows[name]
+        # After a backward pass NumPy's code is out of the cache, and then costs several times as much as this.
+        if isinstance(values, list):
+            struct.pack_into(f"{self.columns}{code}", memory, 0, *values)
+        elif isinstance(values, np.ndarray):
+            np.frombuffer(memory, code)[:] = values
+        else:
+            memory[:] = struct.pack(code, values) * self.columns

@@ -1,6 +1,7 @@
 """Translates a graph's arithmetic into LLVM instructions on whole vectors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -29,9 +30,10 @@ _INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "floor": "floor", "pow": "pow"}
 
 
 class Arithmetic:
-    """Emits each node once. `leaves` holds the values that the caller has already emitted.
+    """Emits each node once. `leaves` holds values already emitted, and `load` gives those that read memory or
+    other lanes.
 
-    There are no fast-math flags, so NaN survives and every processor rounds alike.
+    Of fast-math only fused multiply-add is allowed. The rest would lose NaN and infinity.
     """
 
     def __init__(self, builder: Any, lanes: int, leaves: dict[Node, Value], load: Callable[[Node], Value]):
@@ -46,8 +48,10 @@ class Arithmetic:
         builder = self._builder
         if node.op == "constant":
             return TYPES[node.dtype](node.detail)
-        if not node.args:
+        if not node.args or node.op == "block_max" or is_ramp(node):
             return self._load(node)
+        if node.scope == Scope.ELEMENT and (shuffled := self._as_shuffle(node)):
+            return shuffled
         args = [self(arg) for arg in node.args]
         if node.scope == Scope.ELEMENT:
             args = [broadcast(builder, arg, self._lanes) for arg in args]
@@ -64,12 +68,39 @@ class Arithmetic:
                 return builder.fcmp_unordered("uno", args[0], args[0])
             case "greater":
                 return (builder.fcmp_ordered if floating else builder.icmp_signed)(">", *args)
-            case "block_max":
-                return _intrinsic(builder, "vector.reduce.smax", TYPES[node.dtype], args)
             case op if op in _INTRINSICS:
                 return _intrinsic(builder, _INTRINSICS[op], args[0].type, args)
+            case op if floating:
+                # Counters are rounded exactly as torch rounds them.
+                return getattr(builder, _FLOAT_OPS[op])(*args, flags=["contract"] * (node.scope == Scope.ELEMENT))
             case op:
-                return getattr(builder, (_FLOAT_OPS if floating else _INTEGER_OPS)[op])(*args)
+                return getattr(builder, _INTEGER_OPS[op])(*args)
+
+    def _as_shuffle(self, node: Node) -> Value | None:
+        """To and from bfloat16 is a shift and a resize. LLVM does not see that one shuffle does both."""
+        builder, lanes, inner = self._builder, self._lanes, node.args[0]
+        if _shifts_by_16(node, "shl") and inner.op == "astype" and inner.args[0].dtype == "int16":
+            zero_then_value = [lane for value in range(lanes) for lane in (lanes, value)]
+            halves = _shuffle(builder, self(inner.args[0]), zero_then_value)
+            return builder.bitcast(halves, ir.VectorType(TYPES["int32"], lanes))
+        if (node.op, node.dtype) == ("astype", "int16") and _shifts_by_16(inner, "shr"):
+            halves = builder.bitcast(self(inner.args[0]), ir.VectorType(TYPES["int16"], 2 * lanes))
+            return _shuffle(builder, halves, range(1, 2 * lanes, 2))
+        return None
+
+
+def _shifts_by_16(node: Node, op: str) -> bool:
+    return node.op == op and node.args[1].detail == 16
+
+
+def is_ramp(node: Node) -> bool:
+    """Whether this is the index times a per-tensor number, which takes only an addition per vector."""
+    return node.op == "mul" and node.args[0].op == "index" and node.args[1].scope <= Scope.SCALAR
+
+
+def _shuffle(builder: Any, vector: Value, lanes: Sequence[int]) -> Value:
+    """The given lanes of a vector. A lane past its end is zero."""
+    return builder.shuffle_vector(vector, vector.type(None), ir.VectorType(TYPES["int32"], len(lanes))(list(lanes)))
 
 
 def broadcast(builder: Any, value: Value, lanes: int) -> Value:
@@ -94,12 +125,16 @@ def convert(builder: Any, value: Value, source: str, target: str) -> Value:
     return getattr(builder, op)(value, _shaped_like(value, target))
 
 
+def max_lanes(builder: Any, vectors: Sequence[Value]) -> Value:
+    largest = reduce(lambda a, b: _intrinsic(builder, "smax", a.type, [a, b]), vectors)
+    return _intrinsic(builder, "vector.reduce.smax", largest.type.element, [largest])
+
+
 def sum_lanes(builder: Any, vector: Value) -> Value:
     """Add by halves, which is quick and has one order on every processor."""
     lanes = vector.type.count
     while lanes := lanes // 2:
-        masks = [ir.VectorType(TYPES["int32"], lanes)(list(range(at, at + lanes))) for at in (0, lanes)]
-        vector = builder.fadd(*[builder.shuffle_vector(vector, vector, mask) for mask in masks])
+        vector = builder.fadd(*[_shuffle(builder, vector, range(at, at + lanes)) for at in (0, lanes)])
     return builder.extract_element(vector, TYPES["int32"](0))
 
 

@@ -1,0 +1,42 @@
+"""Rivals that take more than a constructor call."""
+
+import math
+
+import numba
+import numpy as np
+import torch
+
+from nesterov.lab.bench.steps import waiter
+from nesterov.lab.bench.timing import timed
+
+
+def compiled(params):
+    torch.compiler.reset()
+    optimizer = torch.optim.NAdam(params)
+    return timed(torch.compile(optimizer.step), waiter(params[0].device.type))
+
+
+@numba.njit(parallel=True)
+def _move(weight, grad, first, second):
+    for i in numba.prange(len(weight)):
+        weight[i] += grad[i]
+        first[i] += grad[i]
+        second[i] += grad[i]
+
+
+def traffic_only(shapes):
+    """Read four flat arrays and write three, with no optimizer and none of this library's code."""
+    arrays = [np.ones(sum(map(math.prod, shapes)), np.float32) for _ in range(4)]
+    return {"the same bytes, no maths": timed(lambda: _move(*arrays))}
+
+
+def clip_step_average(factory, params):
+    optimizer, averages = factory(params), [param.detach().clone() for param in params]
+
+    @torch.no_grad()
+    def step():
+        torch.nn.utils.clip_grad_norm_(params, 1.0)
+        optimizer.step()
+        torch._foreach_lerp_(averages, params, 0.001)
+
+    return step

@@ -1,0 +1,142 @@
+"""Measures the speed targets of docs/performance.md: python benchmarks/run.py [SUITE ...]"""
+
+import argparse
+from functools import partial
+
+import torch
+from peers import clip_step_average, compiled, traffic_only
+
+from nesterov.lab.autoencoder import Autoencoder
+from nesterov.lab.bench import shapes, table
+from nesterov.lab.bench.steps import alone, eager_peers, in_loop, one_group_each, ours, parameters, perceptron, stock
+from nesterov.lab.bench.timing import medians, timed
+
+LARGE = {"ResNet-18": shapes.RESNET18, "GPT-2 small": shapes.GPT2_SMALL}
+SMALL = {"200 LoRA matrices": shapes.lora(200), "465 vectors of 256": [(256,)] * 465}
+FUSED_ADAM = {"torch Adam, fused": stock("Adam", fused=True)}
+BF16, INT8 = torch.bfloat16, torch.int8
+
+
+def compare(work, sampler, *rivals, seconds=2.0):
+    """Time our sampler among all rivals. Each rival is ({name: sampler}, target); its fastest counts."""
+    times = medians({"ours": sampler, **{name: s for peers, _ in rivals for name, s in peers.items()}}, seconds, 9)
+    for peers, target in rivals:
+        table.print_row(work, times["ours"], {name: times[name] for name in peers}, target)
+
+
+def race(work, sampler, factory, *rivals, **options):
+    """The same, with optimizer factories that `sampler` turns into samplers."""
+    built = [({name: sampler(peer) for name, peer in peers.items()}, target) for peers, target in rivals]
+    compare(work, sampler(factory), *built, **options)
+
+
+def large():
+    for name, sizes in LARGE.items():
+        on = partial(alone, shapes=sizes)
+        compare(
+            f"NAdam, {name}",
+            on(ours("NAdam")),
+            ({label: on(peer) for label, peer in eager_peers("NAdam").items()}, 3),
+            ({"torch NAdam, compiled": compiled(parameters(sizes))}, 2),
+            ({label: on(peer) for label, peer in FUSED_ADAM.items()}, 1),
+            (traffic_only(sizes), 0.9),
+            seconds=5,
+        )
+
+
+def small():
+    for name, sizes in {**SMALL, "6-tensor MLP": shapes.mlp(64, 96, 64, 10)}.items():
+        race(f"NAdam, {name}", partial(alone, shapes=sizes), ours("NAdam"), (FUSED_ADAM, 2.5))
+    for name, sizes in SMALL.items():
+        grouped = lambda factory, sizes=sizes: alone(one_group_each(factory), sizes)  # noqa: E731
+        race(f"NAdam, {name}, one group each", grouped, ours("NAdam"), (FUSED_ADAM, 2.5))
+
+
+def loop():
+    models = [(perceptron(784, width, width, 10), torch.rand(128, 784)) for width in (280, 700, 1400, 2080)]
+    for model, batch in [*models, (Autoencoder(), torch.rand(128, 1, 28, 28))]:
+        kind = "autoencoder" if isinstance(model, Autoencoder) else "MLP"
+        work = f"NAdam in a loop, {kind} of {sum(p.numel() for p in model.parameters()) / 1e6:.1f} M"
+        race(work, partial(in_loop, model=model, batch=batch), ours("NAdam"), (FUSED_ADAM, 1), seconds=3)
+
+
+def family():
+    for name, sizes in {**LARGE, **SMALL}.items():
+        on = partial(alone, shapes=sizes)
+        for kind in ("RMSprop", "Adamax"):
+            race(f"{kind}, {name}", on, ours(kind), (eager_peers(kind), 2), seconds=1)
+        for kind, options in (("SGD", {"momentum": 0.9}), ("Adam", {}), ("AdamW", {})):
+            fused = {f"torch {kind}, fused": stock(kind, fused=True, **options)}
+            race(f"{kind}, {name}", on, ours(kind, **options), (fused, 1 if name in LARGE else 2), seconds=1)
+
+
+def compact():
+    import bitsandbytes
+
+    on = partial(alone, shapes=shapes.GPT2_SMALL)
+    fused = {"torch AdamW, fused fp32": on(stock("AdamW", fused=True))}
+    fused_bf16 = {"torch AdamW, fused bf16": on(stock("AdamW", fused=True), dtype=BF16)}
+    compare("bf16 weights and state", on(ours("NAdamW"), dtype=BF16), (fused, 2), (fused_bf16, 2))
+    compare("fp32 weights, bf16 state", on(ours("NAdamW", state_dtype=BF16)), (fused, 1.3))
+    corrected = ours("NAdamW", state_dtype=INT8, weight_correction=True)
+    compare("corrected bf16 weights, 8-bit state", on(corrected, dtype=BF16), (fused, 1.3))
+    eight_bit = {"bitsandbytes AdamW8bit": on(bitsandbytes.optim.AdamW8bit)}
+    compare("fp32 weights, 8-bit state", on(ours("NAdamW", state_dtype=INT8)), (fused, 1.2), (eight_bit, 10))
+
+
+def one_pass():
+    def separately(factory):
+        return timed(clip_step_average(factory, parameters(shapes.GPT2_SMALL)))
+
+    compare(
+        "clip + step + average, fp32",
+        alone(ours("NAdamW", max_grad_norm=1.0, ema_decay=0.999), shapes.GPT2_SMALL),
+        ({"the same with fused AdamW": separately(stock("AdamW", fused=True))}, 1.25),
+        ({f"the same with {name}": separately(peer) for name, peer in eager_peers("NAdam").items()}, 4),
+    )
+
+
+def held_out():
+    """Shapes that no constant was tuned on."""
+    odd = [(3 + number * 37 % 211, 5 + number * 53 % 389) for number in range(333)]
+    for name, sizes, target in [
+        ("transformer of width 520", shapes.transformer(520, 7, 30011, 333), 1),
+        ("333 odd matrices", odd, 1),
+        ("2,000 LoRA matrices", shapes.lora(2000, 640, 4), 2.5),
+        ("4,650 vectors of 100", [(100,)] * 4650, 2.5),
+    ]:
+        rivals = (eager_peers("NAdam"), 3), (FUSED_ADAM, target)
+        race(f"NAdam, {name}", partial(alone, shapes=sizes), ours("NAdam"), *rivals)
+
+
+def gpu():
+    on_gpu = partial(alone, device="cuda")
+    foreach = {"torch NAdam, foreach": stock("NAdam", foreach=True)}
+    fused = {"torch AdamW, fused fp32": stock("AdamW", fused=True)}
+    for name, sizes in (("GPT-2 small", shapes.GPT2_SMALL), ("1 B weights", shapes.transformer(2048, 18))):
+        on = partial(on_gpu, shapes=sizes)
+        source = torch.empty(sum(torch.Size(size).numel() for size in sizes) * 14, dtype=INT8, device="cuda")
+        copy = timed(partial(torch.empty_like(source).copy_, source), torch.cuda.synchronize)
+        compare(f"NAdam, {name}", on(ours("NAdam")), ({"a copy of as many bytes": copy}, 0.9))
+        del source, copy
+        race(f"NAdam, {name}", on, ours("NAdam"), (foreach, 3), (fused, 1))
+        compare(f"NAdam, {name}", on(ours("NAdam")), ({"torch NAdam, compiled": compiled(parameters(sizes, "cuda"))}, 1))
+        for mode, options in (("bf16", {}), ("corrected bf16, 8-bit", {"state_dtype": INT8, "weight_correction": True})):
+            rival = {label: on(peer) for label, peer in fused.items()}
+            compare(f"NAdamW, {mode}, {name}", on(ours("NAdamW", **options), dtype=BF16), (rival, 2))
+    for name, sizes in SMALL.items():
+        race(f"NAdam, {name}", partial(on_gpu, shapes=sizes), ours("NAdam"), (foreach, 2), (fused, 1))
+
+
+SUITES = {suite.__name__: suite for suite in (large, small, loop, family, compact, one_pass, held_out, gpu)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all but gpu)")
+    chosen = parser.parse_args().suites or [name for name in SUITES if name != "gpu"]
+    if unknown := set(chosen) - SUITES.keys():
+        parser.error(f"unknown suite: {', '.join(sorted(unknown))}")
+    print(table.describe_machine("cuda" if "gpu" in chosen else "cpu"), end="\n\n")
+    table.print_header()
+    for name in chosen:
+        SUITES[name]()

@@ -1,0 +1,36 @@
+"""Prints comparisons as a Markdown table, a line at a time."""
+
+import os
+import platform
+from collections.abc import Mapping
+from importlib.metadata import version
+
+import torch
+
+_WIDTHS = (46, 10, 32, 10, 8, 12)
+
+
+def describe_machine(device: str = "cpu") -> str:
+    where = f"{platform.machine()} CPU, {torch.get_num_threads()} of {os.cpu_count()} threads"
+    if device.startswith("cuda"):
+        where = torch.cuda.get_device_name(device)
+    return f"{where}; " + ", ".join(f"{name} {version(name)}" for name in ("nesterov", "torch", "numba"))
+
+
+def _print_line(*cells: str) -> None:
+    padded = (cell.ljust(width) for cell, width in zip(cells, _WIDTHS, strict=False))
+    print(f"| {' | '.join(padded)} |", flush=True)
+
+
+def print_header(targets: bool = True) -> None:
+    names = ("Work", "Ours, ms", "Peer", "Peer, ms", "Speed-up", "Target")[: 6 if targets else 5]
+    _print_line(*names)
+    _print_line(*["-" * width for width in _WIDTHS[: len(names)]])
+
+
+def print_row(work: str, ours: float, peers: Mapping[str, float], target: float | None = None) -> None:
+    """Compare our seconds with those of the fastest of `peers`."""
+    peer = min(peers, key=peers.__getitem__)
+    ratio = peers[peer] / ours
+    verdict = [] if target is None else [f"{target:g}x" if ratio >= target else f"{target:g}x missed"]
+    _print_line(work, f"{ours * 1e3:.3g}", peer, f"{peers[peer] * 1e3:.3g}", f"{ratio:.2f}x", *verdict)

@@ -23,5 +23,5 @@ task = Task(
     train=(images[train], labels[train]),
     validation=(images[validation], labels[validation]),
     loss=nn.functional.cross_entropy,
-    batch_size=128,
+    batch_size=100,
 )

@@ -32,9 +32,7 @@ class Transformer(nn.Module):
 
 
 # Topics quote one another. Keeping each paragraph once keeps validation text out of the training set.
-paragraphs = dict.fromkeys(
-    " ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n")
-)
+paragraphs = dict.fromkeys(" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
 windows = torch.tensor(list("\n".join(paragraphs).encode())).unfold(0, CONTEXT + 1, CONTEXT)
 train, validation = windows[:3000], windows[3000:3500]
 

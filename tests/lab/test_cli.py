@@ -18,13 +18,13 @@ def without_extras(*arguments):
     return subprocess.run([sys.executable, "-c", BASE_INSTALL, *arguments], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("subcommand", [[], ["reproduce"], ["compare"], ["paths"]])
+@pytest.mark.parametrize("subcommand", [[], ["reproduce"], ["compare"], ["paths"], ["bench"]])
 def test_help_needs_no_extra(subcommand):
     result = without_extras(*subcommand, "--help")
     assert (result.returncode, result.stdout.split()[:2]) == (0, ["usage:", "nesterov"])
 
 
-@pytest.mark.parametrize("arguments", [["reproduce"], ["compare", "task.py"], ["paths"]])
+@pytest.mark.parametrize("arguments", [["reproduce"], ["compare", "task.py"], ["paths"], ["bench"]])
 def test_a_missing_extra_gets_the_install_line(arguments):
     result = without_extras(*arguments)
     (line,) = result.stderr.splitlines()

@@ -62,7 +62,7 @@ def test_tuning_starts_around_the_papers_rate(command, data, tmp_path, read_rows
 
 
 def test_the_other_optimizers_run_and_divergence_is_drawn(command, data, tmp_path):
-    optimizers = "nadamw,nadamax,muon,sgd(lr=1e30)"
+    optimizers = "nadamw,nadamax,egd,muon,sgd(lr=1e30)"
     printed = command("reproduce", "--data", data, "--optimizers", optimizers, "--epochs", 1, "--out", tmp_path)
     assert printed.count("1 of 1 diverged") == 1
 

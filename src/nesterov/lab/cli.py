@@ -35,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
         ("reproduce", "reproduce", _reproduce_arguments, "run the experiment of the Nadam paper"),
         ("compare", "compare", _compare_arguments, "tune and compare optimizers on your own model"),
         ("paths", "paths", _paths_arguments, "draw optimizers' paths on two-dimensional surfaces"),
+        ("bench", "bench.command", _device_argument, "time the NAdam step against torch's on this machine"),
     ]:
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         command.set_defaults(module=f"nesterov.lab.{module}", after_interrupt="")
@@ -52,12 +53,7 @@ def _reproduce_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--limit", type=_at_least(1), metavar="N", help="use only N images, validation included")
     add("--tune", action="store_true", help="search for each learning rate around the paper's")
-    add(
-        "--trials",
-        type=_at_least(3),
-        metavar="N",
-        help="rates that --tune tries for each optimizer (default: 7)",
-    )
+    add("--trials", type=_at_least(3), metavar="N", help="rates that --tune tries for each (default: 7)")
     _experiment_arguments(parser, optimizers="sgd,momentum,nag,rmsprop,adam,nadam", epochs=10, seeds=1)
     _out_argument(parser, Path("results", "reproduce"))
 
@@ -65,13 +61,7 @@ def _reproduce_arguments(parser: argparse.ArgumentParser) -> None:
 def _compare_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("task", type=Path, metavar="TASK.py", help="a Python file that assigns a Task to the name `task`")
-    add(
-        "--trials",
-        type=_at_least(3),
-        default=12,
-        metavar="N",
-        help="rates tried for each optimizer (default: 12)",
-    )
+    _count_argument(parser, "--trials", "rates tried for each optimizer", default=12, minimum=3)
     add("--target", type=_finite, metavar="LOSS", help="count steps and seconds to this validation loss")
     _experiment_arguments(parser, optimizers="adam,nadam,muon", epochs=5, seeds=3)
     add("--out", type=Path, metavar="DIR", help="where results go (default: results/TASK)")
@@ -89,23 +79,21 @@ def _experiment_arguments(parser: argparse.ArgumentParser, optimizers: str, epoc
         metavar="LIST",
         help='names, with options if wanted, as in "adam,nadam(variant=paper)" (default: %(default)s)',
     )
-    add(
-        "--epochs",
-        type=_at_least(1),
-        default=epochs,
-        metavar="N",
-        help="epochs in a run (default: %(default)s)",
-    )
-    add(
-        "--seeds",
-        type=_at_least(1),
-        default=seeds,
-        metavar="N",
-        help="final runs of each (default: %(default)s)",
-    )
-    add("--device", default="cpu", metavar="D", help="a torch device, such as cuda (default: cpu)")
+    _count_argument(parser, "--epochs", "epochs in a run", default=epochs)
+    _count_argument(parser, "--seeds", "final runs of each optimizer", default=seeds)
+    _device_argument(parser)
     add("--storage", metavar="URL", help="a database that workers share (default: SQLite under --out)")
     parser.set_defaults(after_interrupt="Finished runs are stored, and the same command resumes.")
+
+
+def _count_argument(parser: argparse.ArgumentParser, flag: str, meaning: str, default: int, minimum: int = 1) -> None:
+    parser.add_argument(
+        flag, type=_at_least(minimum), default=default, metavar="N", help=f"{meaning} (default: {default})"
+    )
+
+
+def _device_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="cpu", metavar="D", help="a torch device, such as cuda (default: cpu)")
 
 
 def _out_argument(parser: argparse.ArgumentParser, default: Path) -> None:

@@ -55,7 +55,7 @@ class Contestant:
 
     @property
     def _takes_model(self) -> bool:
-        return qualified_name(self.optimizer) == "nesterov.torch.Muon"
+        return issubclass(self.optimizer, nesterov.torch.Muon)
 
 
 def qualified_name(optimizer: type[Any]) -> str:

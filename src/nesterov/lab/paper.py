@@ -30,7 +30,7 @@ _PRESETS = [
     # The paper did not run these. Their rates are our starting points for a search.
     Preset("NAdamW", "NAdamW", {"lr": 0.002, **_MOMENTS}),
     Preset("NAdamax", "NAdamax", {"lr": 0.005, **_MOMENTS, **_PAPER}),
-    Preset("EGD", "EGD", {"lr": 0.01}),
+    Preset("EGD", "EGD", {"lr": 0.01, "momentum": MU, "nesterov": True}),
     Preset("Muon", "Muon", {"lr": 0.003}),
 ]
 

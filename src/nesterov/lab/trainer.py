@@ -18,6 +18,7 @@ from nesterov.lab.contestants import Contestant, Stepper
 from nesterov.lab.errors import LabError, TaskError
 from nesterov.lab.runs import Epoch, Run
 from nesterov.lab.task import Examples, Task, count, fetch
+from nesterov.torch import EGD
 
 # Reading a loss makes an accelerator wait, so divergence and progress are looked at only this often.
 _STEPS_BETWEEN_CHECKS = 32
@@ -125,7 +126,9 @@ class Trainer:
         def closure(inputs: Tensor, targets: Tensor) -> Tensor:
             optimizer.zero_grad()
             loss = self.task.loss(model(inputs), targets)
-            loss.backward()
+            # EGD differentiates the loss itself, twice.
+            if not isinstance(optimizer, EGD):
+                loss.backward()
             return loss
 
         model.train()

@@ -1,0 +1,231 @@
+"""The optimizers that scale each element's step by the size of its gradients."""
+
+from typing import ClassVar
+
+import numpy as np  # noqa: F401  (the examples use it)
+
+from nesterov import rules
+from nesterov._limits import require_below_one, require_non_negative
+from nesterov.kernels.step import Step
+from nesterov.rules import Hyper
+
+from ._optimizer import MomentumSchedule, Optimizer, Weights
+
+_MOMENTUM_DECAY = 4e-3
+
+
+def _hyper(lr: float, betas: tuple[float, float], eps: float, weight_decay: float) -> Hyper:
+    beta, nu = betas
+    require_below_one(**{"betas[0]": beta, "betas[1]": nu})
+    return Hyper(lr, beta, nu, eps, weight_decay)
+
+
+class Adam(Optimizer):
+    """Adam (Kingma and Ba, 2015).
+
+        m = β·m + (1 − β)·g        n = ν·n + (1 − ν)·g²
+        θ −= α · m / (1 − β^t) / (√(n / (1 − ν^t)) + ε)
+
+    `variant` is "torch" or "paper" (as above), "keras" (ε is added before the bias correction) or "optax"
+    (`amsgrad` takes its maximum after the bias correction).
+
+    >>> weight = np.zeros(1)
+    >>> Adam(weight, lr=0.1).step(np.ones(1))
+    >>> weight.round(5)
+    array([-0.1])
+    """
+
+    def __init__(
+        self,
+        params: Weights,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        variant: str = "torch",
+        momentum_schedule: MomentumSchedule = None,
+    ) -> None:
+        rule = rules.Adam(amsgrad=amsgrad, variant=variant, scheduled=momentum_schedule is not None)
+        program = Step(rule, decoupled_weight_decay, maximize)
+        super().__init__(params, program, _hyper(lr, betas, eps, weight_decay), momentum_schedule)
+
+
+class AdamW(Adam):
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
+
+        θ −= α·λ·θ + Adam's step
+
+    >>> weight = np.ones(1)
+    >>> AdamW(weight, lr=0.1, weight_decay=0.5).step(np.ones(1))
+    >>> weight.round(5)
+    array([0.85])
+    """
+
+    def __init__(
+        self,
+        params: Weights,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        variant: str = "torch",
+        momentum_schedule: MomentumSchedule = None,
+    ) -> None:
+        super().__init__(
+            params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True,
+            variant=variant, momentum_schedule=momentum_schedule,
+        )  # fmt: skip
+
+
+class Adamax(Optimizer):
+    """Adam with the infinity norm (Kingma and Ba, 2015).
+
+        m = β·m + (1 − β)·g        u = max(ν·u, |g| + ε)        θ −= α · m / (1 − β^t) / u
+
+    `variant` is "torch" or "optax" (as above) or "keras" (ε is added to u when dividing).
+
+    >>> weight = np.zeros(1)
+    >>> Adamax(weight, lr=0.1).step(np.ones(1))
+    >>> weight.round(5)
+    array([-0.1])
+    """
+
+    def __init__(
+        self,
+        params: Weights,
+        lr: float = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        *,
+        maximize: bool = False,
+        variant: str = "torch",
+        momentum_schedule: MomentumSchedule = None,
+    ) -> None:
+        rule = rules.Adamax(variant=variant, scheduled=momentum_schedule is not None)
+        super().__init__(params, Step(rule, maximize=maximize), _hyper(lr, betas, eps, weight_decay), momentum_schedule)
+
+
+class NAdam(Optimizer):
+    """Adam with Nesterov momentum (Dozat, 2016).
+
+        m = β·m + (1 − β)·g        n = ν·n + (1 − ν)·g²        P_t = μ_1 ··· μ_t
+        N = μ_{t+1}·m / (1 − P_{t+1}) + (1 − μ_t)·g / (1 − P_t)
+        θ −= α · N / (√(n / (1 − ν^t)) + ε)
+
+    `variant` is "torch", "keras", "optax", "paper" or "algoperf". docs/which-nadam.md tells them apart.
+
+    >>> weight = np.zeros(1)
+    >>> NAdam(weight, lr=1.0, variant="paper").step(np.ones(1))
+    >>> weight.round(5)
+    array([-1.47442])
+    """
+
+    _family: ClassVar[type[rules.Adam | rules.Adamax]] = rules.Adam
+
+    def __init__(
+        self,
+        params: Weights,
+        lr: float = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum_decay: float = _MOMENTUM_DECAY,
+        decoupled_weight_decay: bool = False,
+        *,
+        maximize: bool = False,
+        variant: str = "torch",
+        momentum_schedule: MomentumSchedule = None,
+    ) -> None:
+        rule = self._family(nesterov=True, variant=variant, scheduled=momentum_schedule is not None)
+        if momentum_decay != _MOMENTUM_DECAY and (rule.scheduled or variant != "torch"):
+            raise ValueError("momentum_decay belongs to the schedule of variant 'torch'; see nesterov.schedules.warmup")
+        hyper = _hyper(lr, betas, eps, weight_decay)._replace(momentum_decay=momentum_decay)
+        super().__init__(params, Step(rule, decoupled_weight_decay, maximize), hyper, momentum_schedule)
+
+
+class NAdamW(NAdam):
+    """The NAdamW of AlgoPerf (Dahl et al., 2023) and timm. It takes any other `variant` of `NAdam` too.
+
+        θ −= α·λ·θ + α · (β·m + (1 − β)·g) / (1 − β^t) / (√(n / (1 − ν^t)) + ε)
+
+    >>> weight = np.zeros(1)
+    >>> NAdamW(weight, lr=1.0).step(np.ones(1))
+    >>> weight.round(5)
+    array([-1.9])
+    """
+
+    def __init__(
+        self,
+        params: Weights,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        maximize: bool = False,
+        variant: str = "algoperf",
+        momentum_schedule: MomentumSchedule = None,
+    ) -> None:
+        super().__init__(
+            params, lr, betas, eps, weight_decay, decoupled_weight_decay=True, maximize=maximize, variant=variant,
+            momentum_schedule=momentum_schedule,
+        )  # fmt: skip
+
+
+class NAdamax(NAdam):
+    """Adamax with Nesterov momentum, as Dozat (2016) suggests. Its arguments, variants and N are `NAdam`'s.
+
+        u = max(ν·u, |g|)        θ −= α · N / (u + ε)
+
+    >>> weight = np.zeros(1)
+    >>> NAdamax(weight, lr=1.0, variant="paper").step(np.ones(1))
+    >>> weight.round(5)
+    array([-1.47368])
+    """
+
+    _family = rules.Adamax
+
+
+class RMSprop(Optimizer):
+    """RMSprop (Tieleman and Hinton, 2012).
+
+        n = ν·n + (1 − ν)·g²        b = μ·b + g / (√n + ε)        θ −= α·b
+
+    `variant` is "torch" (as above), "keras" or "optax" (ε is under the root, and α is inside b) or "paper"
+    (n is divided by 1 − ν^t, and there is no momentum).
+
+    >>> weight = np.zeros(1)
+    >>> RMSprop(weight, lr=0.1, variant="paper").step(np.ones(1))
+    >>> weight.round(5)
+    array([-0.1])
+    """
+
+    def __init__(
+        self,
+        params: Weights,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        *,
+        maximize: bool = False,
+        variant: str = "torch",
+        momentum_schedule: MomentumSchedule = None,
+    ) -> None:
+        require_below_one(alpha=alpha)
+        require_non_negative(momentum=momentum)
+        scheduled = momentum_schedule is not None
+        has_momentum = bool(momentum) or scheduled
+        rule = rules.RMSprop(centered=centered, has_momentum=has_momentum, variant=variant, scheduled=scheduled)
+        hyper = Hyper(lr, momentum, alpha, eps, weight_decay)
+        super().__init__(params, Step(rule, maximize=maximize), hyper, momentum_schedule)

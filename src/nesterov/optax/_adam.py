@@ -1,0 +1,208 @@
+"""Adam, Adamax and their Nesterov forms."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import optax
+
+from nesterov import rules
+from nesterov._limits import require_below_one, require_non_negative
+from nesterov.rules import Array, Clock, Hyper, State
+
+from ._transform import MomentumSchedule, ScaleByNadamState, scale_by_rule
+
+_FIELDS = {"exp_avg": "mu", "exp_avg_sq": "nu", "exp_inf": "nu"}
+_TORCH_MOMENTUM_DECAY = 4e-3
+
+
+@dataclass(frozen=True, kw_only=True)
+class _AdamWithRoot(rules.Adam):
+    """optax adds `eps_root` to the bias-corrected n, so that a step can be differentiated where n is 0."""
+
+    eps_root: Array
+
+    def update(self, xp: Any, g: Array, state: State, h: Hyper, clock: Clock) -> tuple[Array, State]:
+        floor = xp.asarray(self.eps_root, g.dtype) * (1 - h.nu**clock.t)
+        return super().update(SimpleNamespace(sqrt=lambda n: xp.sqrt(n + floor)), g, state, h, clock)
+
+
+def _scale_by(
+    rule: rules.Rule, b1: Array, b2: Array, eps: Array, schedule: MomentumSchedule, mu_dtype: Any = None
+) -> optax.GradientTransformation:
+    require_below_one(b1=b1, b2=b2)
+    require_non_negative(eps=eps)
+    hyper = Hyper(1.0, b1, b2, eps, momentum_decay=_TORCH_MOMENTUM_DECAY)
+    state_type = ScaleByNadamState if rule.tracks_product else optax.ScaleByAdamState
+    return scale_by_rule(rule, hyper, state_type, _FIELDS, schedule, mean_dtype=mu_dtype)
+
+
+def _adam_rule(eps_root: Array, nesterov: bool, variant: str, schedule: MomentumSchedule) -> rules.Rule:
+    require_non_negative(eps_root=eps_root)
+    return _AdamWithRoot(eps_root=eps_root, nesterov=nesterov, variant=variant, scheduled=schedule is not None)
+
+
+def adam(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: Array = 0.9,
+    b2: Array = 0.999,
+    eps: Array = 1e-8,
+    eps_root: Array = 0.0,
+    mu_dtype: Any = None,
+    *,
+    nesterov: bool = False,
+    variant: str = "optax",
+    momentum_schedule: MomentumSchedule = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Adam (Kingma and Ba, 2015), in place of `optax.adam`.
+
+        m = β·m + (1 − β)·g        n = ν·n + (1 − ν)·g²
+        θ −= α · m / (1 − β^t) / (√(n / (1 − ν^t) + eps_root) + ε)
+
+    `variant` is "optax", "torch" or "paper" (as above) or "keras" (ε is added before the bias correction).
+    `momentum_schedule` maps the step t = 1, 2, ..., as a JAX array, to μ_t.
+
+    >>> optimizer = adam(0.1)
+    >>> update, _ = optimizer.update(1.0, optimizer.init(0.0))
+    >>> round(float(update), 3)
+    -0.1
+    """
+    rule = _adam_rule(eps_root, nesterov, variant, momentum_schedule)
+    direction = _scale_by(rule, b1, b2, eps, momentum_schedule, mu_dtype)
+    return optax.chain(direction, optax.scale_by_learning_rate(learning_rate))
+
+
+def adamw(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: Array = 0.9,
+    b2: Array = 0.999,
+    eps: Array = 1e-8,
+    eps_root: Array = 0.0,
+    mu_dtype: Any = None,
+    weight_decay: optax.ScalarOrSchedule = 1e-4,
+    mask: Any = None,
+    *,
+    nesterov: bool = False,
+    variant: str = "optax",
+    momentum_schedule: MomentumSchedule = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), in place of `optax.adamw`.
+
+        θ −= α·λ·θ + `adam`'s step
+
+    >>> optimizer = adamw(0.1, weight_decay=0.5)
+    >>> update, _ = optimizer.update(1.0, optimizer.init(1.0), 1.0)
+    >>> round(float(update), 3)
+    -0.15
+    """
+    rule = _adam_rule(eps_root, nesterov, variant, momentum_schedule)
+    return optax.chain(
+        _scale_by(rule, b1, b2, eps, momentum_schedule, mu_dtype),
+        optax.add_decayed_weights(weight_decay, mask),
+        optax.scale_by_learning_rate(learning_rate),
+    )
+
+
+def nadam(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: Array = 0.9,
+    b2: Array = 0.999,
+    eps: Array = 1e-8,
+    eps_root: Array = 0.0,
+    mu_dtype: Any = None,
+    *,
+    variant: str = "optax",
+    momentum_schedule: MomentumSchedule = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Adam with Nesterov momentum (Dozat, 2016), in place of `optax.nadam`.
+
+        N = μ_{t+1}·m / (1 − P_{t+1}) + (1 − μ_t)·g / (1 − P_t)        P_t = μ_1 ··· μ_t
+        θ −= α · N / (√(n / (1 − ν^t) + eps_root) + ε)
+
+    `variant` is "optax" (μ_t = β), "torch", "keras", "paper" or "algoperf". docs/which-nadam.md tells them apart.
+
+    >>> optimizer = nadam(1.0, variant="torch")
+    >>> update, _ = optimizer.update(1.0, optimizer.init(0.0))
+    >>> round(float(update), 3)
+    -1.056
+    """
+    return adam(
+        learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=True, variant=variant,
+        momentum_schedule=momentum_schedule,
+    )  # fmt: skip
+
+
+def nadamw(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: Array = 0.9,
+    b2: Array = 0.999,
+    eps: Array = 1e-8,
+    eps_root: Array = 0.0,
+    mu_dtype: Any = None,
+    weight_decay: optax.ScalarOrSchedule = 1e-4,
+    mask: Any = None,
+    *,
+    variant: str = "optax",
+    momentum_schedule: MomentumSchedule = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`nadam` with decoupled weight decay, in place of `optax.nadamw`.
+
+        θ −= α·λ·θ + `nadam`'s step
+
+    The NAdamW of AlgoPerf (Dahl et al., 2023) and timm is `variant="algoperf"`.
+
+    >>> optimizer = nadamw(1.0, variant="algoperf")
+    >>> update, _ = optimizer.update(1.0, optimizer.init(0.0), 0.0)
+    >>> round(float(update), 3)
+    -1.9
+    """
+    return adamw(
+        learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask, nesterov=True, variant=variant,
+        momentum_schedule=momentum_schedule,
+    )  # fmt: skip
+
+
+def adamax(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: Array = 0.9,
+    b2: Array = 0.999,
+    eps: Array = 1e-8,
+    *,
+    nesterov: bool = False,
+    variant: str = "optax",
+    momentum_schedule: MomentumSchedule = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Adam with the infinity norm (Kingma and Ba, 2015), in place of `optax.adamax`.
+
+        m = β·m + (1 − β)·g        u = max(ν·u, |g| + ε)        θ −= α · m / (1 − β^t) / u
+
+    `variant` is "optax" or "torch" (as above) or "keras" (ε is added to u when dividing).
+
+    >>> optimizer = adamax(0.1)
+    >>> update, _ = optimizer.update(1.0, optimizer.init(0.0))
+    >>> round(float(update), 3)
+    -0.1
+    """
+    rule = rules.Adamax(nesterov=nesterov, variant=variant, scheduled=momentum_schedule is not None)
+    return optax.chain(_scale_by(rule, b1, b2, eps, momentum_schedule), optax.scale_by_learning_rate(learning_rate))
+
+
+def nadamax(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: Array = 0.9,
+    b2: Array = 0.999,
+    eps: Array = 1e-8,
+    *,
+    variant: str = "optax",
+    momentum_schedule: MomentumSchedule = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Adamax with Nesterov momentum, as Dozat (2016) suggests. Its variants and N are `nadam`'s.
+
+        u = max(ν·u, |g|)        θ −= α · N / (u + ε)
+
+    >>> optimizer = nadamax(1.0)
+    >>> update, _ = optimizer.update(1.0, optimizer.init(0.0))
+    >>> round(float(update), 3)
+    -1.474
+    """
+    return adamax(learning_rate, b1, b2, eps, nesterov=True, variant=variant, momentum_schedule=momentum_schedule)

@@ -1,0 +1,43 @@
+"""Runs optax transformations, and builds them from the table's cases."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from numpy_front.problem import GRADIENTS, RATES, THETA
+
+import nesterov.optax
+
+
+def rate(count):
+    return jnp.asarray(RATES)[count]
+
+
+def scan(transform, params, gradients, state=None):
+    """The last state, and the weights after each step."""
+
+    def step(carry, grads):
+        updates, state = transform.update(grads, carry[1], carry[0])
+        params = optax.apply_updates(carry[0], updates)
+        return (params, state), params
+
+    (_, state), path = jax.lax.scan(step, (params, transform.init(params) if state is None else state), gradients)
+    return state, path
+
+
+def run_optax(transform):
+    with jax.enable_x64():
+        return np.asarray(scan(transform, jnp.asarray(THETA), jnp.asarray(GRADIENTS))[1])
+
+
+def from_case(case, learning_rate=rate):
+    """The case must be `portable`, and have no `amsgrad`."""
+    options = dict(case.options)
+    if "betas" in options:
+        options["b1"], options["b2"] = options.pop("betas")
+    if "alpha" in options:
+        options["decay"] = options.pop("alpha")
+    name = case.name.lower()
+    if options.pop("decoupled_weight_decay", False):
+        name += "w"
+    return getattr(nesterov.optax, name)(learning_rate, **options)

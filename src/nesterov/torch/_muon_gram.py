@@ -4,7 +4,11 @@ A step is X = p(R)·X, with the Gram matrix R = XXᵀ and p(R) = a + b·R + c·R
 
 - Products of polynomials in R are symmetric, so only one triangle of their blocks is computed.
 - A step takes R to p(R)·R·p(R). So a pair of steps can be multiplied together on the short side of X, and
-  applied to X once. Each step makes R's rounding errors a² ≈ 12 times larger, which rules out three at a time.
+  applied to X once.
+
+Each step makes R's rounding errors a² ≈ 12 times larger, so three at a time can diverge. Only the first two steps
+are paired, while most singular values are too small to feel those errors, and the last two, after which nothing
+amplifies them. A pair in between would be less accurate than torch.
 """
 
 import math
@@ -44,12 +48,15 @@ class _Symmetric(NamedTuple):
 def iterate(x: Tensor, scale: float, steps: int, old: Tensor, squares: list[Tensor]) -> None:
     """Overwrite the wide matrix x with the iterate of X = scale·x. `old` is a temporary like x."""
     is_oblong = x.shape[1] >= _OBLONG * x.shape[0]
-    while steps:
+    left = steps
+    while left:
         gram = _gram(x, scale, squares[0])
-        factor, steps = gram.polynomial(squares[1]), steps - 1
-        if steps and is_oblong and _can_pair(gram, squares[2]):
+        factor = gram.polynomial(squares[1])
+        if is_oblong and (left == 2 or (left == steps > 2 and _can_pair(gram, squares[2]))):
             next_gram = factor.times(gram, squares[2]).times(factor, squares[0])
-            factor, steps = next_gram.polynomial(squares[2]).times(factor, squares[3]), steps - 1
+            factor = next_gram.polynomial(squares[2]).times(factor, squares[3])
+            left -= 1
+        left -= 1
         x.addmm_(factor.rest, old.copy_(x))
         scale *= factor.scale
     x.mul_(scale)  # any earlier, the steps would amplify this rounding

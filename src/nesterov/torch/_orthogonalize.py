@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import _muon_gram
 
-_LARGE = 384  # a shorter side gains nothing from being cut into blocks
+_LARGE = 512  # a shorter side gains nothing from being cut into blocks
 _FEW_MULTIPLICATIONS = 2**21  # float32 finishes these in the time that oneDNN takes to start a bfloat16 product
 
 

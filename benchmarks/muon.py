@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from nesterov.lab.autoencoder import Autoencoder
 from nesterov.lab.bench import shapes, steps, table, timing
 
 
@@ -25,19 +26,19 @@ def gated_block(width: int, hidden: int, key_width: int) -> shapes.Shapes:
     return [(width, width), (key_width, width), (hidden, width)] * 2 + [(width, hidden)]
 
 
-AUTOENCODER = [(16, 9), (16, 144), (32, 144), (128, 800), (16, 128), (128, 16), (800, 128), (16, 288), (16, 144)]
 TUNED_ON = {
     "GPT-2 small block": (block(768), 2),
+    "4 blocks of width 384": (block(384) * 4, 2),
     "200 LoRA matrices of rank 8": (shapes.lora(200), 5),
     "300 matrices of 64 x 64": ([(64, 64)] * 300, 5),
     "200 matrices of 128 x 128": ([(128, 128)] * 200, 5),
-    "MNIST autoencoder": (AUTOENCODER, None),
+    "MNIST autoencoder": (matrices([param.shape for param in Autoencoder().parameters()]), None),
 }
 HELD_OUT = {
     "GPT-2 medium block": (block(1024), 2),
     "Qwen2.5-0.5B block": (gated_block(896, 4864, 128), 2),
-    "4 blocks of width 384": (block(384) * 4, 2),
-    "12 blocks of width 192": (block(192) * 12, 2),
+    "Llama 3.2 1B block": (gated_block(2048, 8192, 512), 2),
+    "6 blocks of width 256": (block(256) * 6, 2),
     "448 LoRA matrices of rank 16, width 1024": (shapes.lora(448, 1024, 16), 5),
     "400 matrices of 48 x 96": ([(48, 96)] * 400, 5),
     "ResNet-18": (matrices(shapes.RESNET18), None),
@@ -61,7 +62,7 @@ def gradients(rows: int, columns: int) -> Iterator[tuple[str, Tensor]]:
 
 
 def errors(gradient: Tensor, copies: int) -> Iterator[float]:
-    """How far each library's step is from the same polynomial, applied to exact singular values."""
+    """How far each library's step is from the same polynomial of exact singular values, for a wide matrix."""
     left, values, right = torch.linalg.svd(gradient.double(), full_matrices=False)
     for factory in (steps.ours, steps.stock):
         weights = [torch.zeros_like(gradient, requires_grad=True) for _ in range(copies)]

@@ -400,3 +400,10 @@ def test_grad_scaler_skips_an_overflow():
         scaler.update()
     train(Muon(plain, lr=0.02, max_grad_norm=1.0), 2)
     assert_close(scaled, plain)
+
+
+def test_fsdp1_is_refused_rather_than_routed_to_nadamw():
+    model = nn.Linear(4, 4)
+    model.weight.data, model.weight._fsdp_flattened = model.weight.data.flatten(), True  # as use_orig_params does
+    with pytest.raises(ValueError, match="use fully_shard"):
+        Muon(model)

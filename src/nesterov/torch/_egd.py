@@ -7,6 +7,7 @@ from typing import Any, Unpack
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.optimizer import ParamsT
 
@@ -39,7 +40,7 @@ class EGD(FusedOptimizer):
     Args:
         momentum: By default 0.9 with `nesterov=True`, and otherwise 0.
         weight_decay: An L2 penalty, which counts in both g and H.
-        probe_every: Steps from one probe to the next. A probe costs about three backward passes.
+        probe_every: Steps from one probe to the next. A probe is another backward pass, and one through that.
         initial_probes: Probes before the first step. After only one, some (H·z)² are near 0 by chance.
         seed: Chooses every z. torch's global random stream is left alone.
 
@@ -96,7 +97,7 @@ class EGD(FusedOptimizer):
         ema_decay = group.get("ema_decay") or 0.0
         return group["lr"], group["momentum"], 0.0, group["damping"], group["weight_decay"], 0.0, 0.0, ema_decay
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def _evaluate(self, closure: Callable[[], Any] | None) -> Tensor:
         if closure is None:
             raise RuntimeError(_CONTRACT)
@@ -134,7 +135,7 @@ class EGD(FusedOptimizer):
                 raise
             raise RuntimeError(f"{_CONTRACT}; this loss's graph was already freed by a backward()") from error
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def _update(self) -> None:
         probes, self._probes = self._probes, []
         plan = self._plan = staged(self._plan, self, self.param_groups, self.state)

@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from nesterov import rules
@@ -121,7 +122,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         groups = self.param_groups
         return [g for g in groups if g.get("route") != "nadamw"], [g for g in groups if g.get("route") == "nadamw"]
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     @torch.no_grad()
     def _update(self) -> None:
         plans, factor = self._stage(), None

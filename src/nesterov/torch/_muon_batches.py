@@ -23,8 +23,8 @@ from ._views import is_sharded, local, memory_order
 Members: TypeAlias = Sequence[tuple[int, Tensor]]
 """Parameters, each with the number of its group."""
 
-# A processor is quickest with a batch that stays in its cache. An accelerator needs a large one to fill it.
-_CPU_BATCH_ELEMENTS, _ACCELERATOR_BATCH_ELEMENTS = 2**20, 2**25
+# A processor gains little from a larger batch. An accelerator takes more to fill.
+_CPU_BATCH_ELEMENTS, _ACCELERATOR_BATCH_ELEMENTS = 2**21, 2**25
 
 
 class Kind(NamedTuple):

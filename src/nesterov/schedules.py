@@ -13,6 +13,8 @@ from typing import Any
 
 __all__ = ["Schedule", "constant", "sutskever", "warmup"]
 
+TORCH_DECAY = 4e-3
+
 
 def warmup_momentum(t: Any, momentum: Any, decay: Any) -> Any:
     return momentum * (1 - 0.5 * 0.96 ** (t * decay))
@@ -42,6 +44,8 @@ class Schedule:
         if self.name not in _FORMULAS:
             raise ValueError(f"unknown momentum schedule {self.name!r}; choose from {', '.join(_FORMULAS)}")
         object.__setattr__(self, "arguments", tuple(map(float, self.arguments)))
+        if len(self.arguments) != (count := _FORMULAS[self.name].__code__.co_argcount - 1):
+            raise ValueError(f"the {self.name} schedule takes {count} arguments, not {self.arguments}")
         momentum, *pace = self.arguments
         if not 0 <= momentum < 1:
             raise ValueError(f"a schedule's momentum must lie in [0, 1), not {momentum}")
@@ -57,7 +61,7 @@ def constant(momentum: float) -> Schedule:
     return Schedule("constant", (momentum,))
 
 
-def warmup(momentum: float = 0.9, decay: float = 0.004) -> Schedule:
+def warmup(momentum: float = 0.9, decay: float = TORCH_DECAY) -> Schedule:
     """μ_t = momentum · (1 − ½ · 0.96^(decay · t)). torch's NAdam has decay 0.004, and Keras's has 1."""
     return Schedule("warmup", (momentum, decay))
 

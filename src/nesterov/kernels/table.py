@@ -19,7 +19,7 @@ class Table:
     """
 
     def __init__(self, graph: Graph, sizes: Sequence[int]) -> None:
-        self.columns = len(sizes)
+        self.columns, self.version = len(sizes), 0
         self.cells = np.zeros((len(graph.operands) + 1, len(sizes)), np.int64)
         self.cells[-1] = sizes
         self._rows = {
@@ -38,6 +38,7 @@ class Table:
     def __setitem__(self, name: str, values: Any) -> None:
         """Set one operand: for each tensor, or to one value for all."""
         memory, code = self._rows[name]
+        self.version += 1
         # After a backward pass NumPy's code is out of the cache, and then costs several times as much as this.
         if isinstance(values, list):
             struct.pack_into(f"{self.columns}{code}", memory, 0, *values)

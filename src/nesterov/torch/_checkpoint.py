@@ -4,19 +4,21 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from copy import deepcopy
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from nesterov.kernels.graph import Scope
+from nesterov.kernels.storage import scale_name
 from nesterov.schedules import Schedule
 
 from . import _state
 from ._gate import max_grad_norm
 from ._recipe import DEFAULT_EXTRAS, Group
 from ._row import Row, rows_of
-from ._views import is_sharded
+from ._views import is_sharded, local
 
 if TYPE_CHECKING:
     from ._optimizer import FusedOptimizer
@@ -110,8 +112,13 @@ def _read_group(optimizer: "FusedOptimizer", saved: Group, current: Group) -> Gr
     group = deepcopy({key: value for key, value in saved.items() if key not in (_FORMAT_KEY, _SKIPPED_KEY)})
     if missing := [key for key in optimizer._required_keys if key not in group]:
         raise ValueError(f"the checkpoint is not one of {type(optimizer).__name__}: it has no {', '.join(missing)}")
-    # Older releases of torch saved fewer options.
-    group = {**{k: v for k, v in optimizer.defaults.items() if k not in DEFAULT_EXTRAS}, **group}
+    for key, default in optimizer.defaults.items():
+        if key not in DEFAULT_EXTRAS:  # a switch that an older torch did not have was off
+            group.setdefault(key, False if isinstance(default, bool) and key != "fused" else default)
+    for key in optimizer._required_keys:
+        numbers = group[key] if key == "betas" and isinstance(group[key], tuple | list) else [group[key]]
+        if len(numbers) != 1 + (key == "betas") or not all(isinstance(x, Real | Tensor) for x in numbers):
+            raise ValueError(f"the checkpoint's {key} is {group[key]!r}")
     group.update(optimizer._fixed_options, params=current["params"])
     if "param_names" in current:
         group.setdefault("param_names", current["param_names"])
@@ -143,8 +150,12 @@ def _damage(row: Row) -> str | None:
     for name, limit in (("step", math.inf), ("mu_product", 1)):
         if name in row.state and not (0 <= (value := float(row.state[name])) <= limit and math.isfinite(value)):
             return f"its {name} is {value}"
-    if any(f"{m.name}_scale" in row.state and row.state[m.name].is_floating_point() for m in rule.moments):
-        return "its 8-bit state was cast to floats, as torch's own load_state_dict does"
+    for moment in rule.moments:
+        if (scales := row.state.get(scale_name(moment.name))) is not None:
+            if row.state[moment.name].is_floating_point():
+                return "its 8-bit state was cast to floats, as torch's own load_state_dict does"
+            if (local(scales) < 0).any():
+                return f"its {moment.name} has negative scales"
     return None
 
 

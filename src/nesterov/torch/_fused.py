@@ -54,6 +54,10 @@ def signature(row: Row, numbers: Sequence[Any]) -> tuple[Operand, ...]:
     return (*operands, *[Operand(name, "float64", Scope.NUMBER) for name in by_value])
 
 
+def norm_signature(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
+    return operands[0], Operand("share", "float64", Scope.NUMBER), Operand("sum", "float64", Scope.CHUNK)
+
+
 class FusedRows:
     """Rows with one recipe, one signature and one device. It keeps no gradient or state alive."""
 
@@ -64,13 +68,14 @@ class FusedRows:
         self._groups = np.array([row.group for row in rows])
         self._sizes = [real(local(param)).numel() for param in self.params]
         self._sharded = any(map(is_sharded, self.params))
-        self._schedule, self._grad_operand = recipe.schedule, operands[0]
+        self._schedule, self._norm_operands = recipe.schedule, norm_signature(operands)
         self._by_address = {o.name for o in operands if o.scope == Scope.SCALAR}
         backend = _backends.backend_for(self.device)
         assert backend is not None
         self._new_batch = backend.batch
         self._batch = backend.batch(trace(recipe.program, operands), self._sizes)
         self._norm_batch: _backends.Batch | None = None
+        self._norm_staged: tuple[list[int], list[bool] | int] | None = None
         table = self._batch.table
 
         names = ["weight", *rows[0].buffers]
@@ -87,7 +92,8 @@ class FusedRows:
         self._updated = self.params
 
         table["ordinal"] = [first_ordinal + position for position in self._positions]
-        if "step" not in names:
+        self._first_run_is_special = "step" not in names
+        if self._first_run_is_special:
             table["step"] = [row.started for row in rows]
         self._grad_factor = torch.ones((), dtype=torch.float64, device=self.device)
         table["grad_factor"], self._scaled = self._grad_factor.data_ptr(), False
@@ -158,27 +164,27 @@ class FusedRows:
     def sum_of_squares(self, shares: Sequence[float]) -> Tensor:
         """One read-only pass over the staged gradients. `shares` has an entry for every position."""
         if self._norm_batch is None:
-            operands = (
-                self._grad_operand,
-                Operand("share", "float64", Scope.NUMBER),
-                Operand("sum", "float64", Scope.CHUNK),
-            )
-            self._norm_batch = self._new_batch(trace(sum_of_squares, operands), self._sizes)
+            self._norm_batch = self._new_batch(trace(sum_of_squares, self._norm_operands), self._sizes)
             table = self._norm_batch.table
             self._sums = torch.zeros(len(table.chunks), dtype=torch.float64, device=self.device)
             table["sum"] = self._sums.data_ptr() + 8 * table.first_chunks
             table["share"] = [shares[position] for position in self._positions]
-        self._norm_batch.table["grad"], self._norm_batch.table[PRESENT.name] = self._grad_addresses, self._present
+        if self._norm_staged != (staged := (self._grad_addresses, self._present)):
+            self._norm_batch.table["grad"], self._norm_batch.table[PRESENT.name] = self._norm_staged = staged
         if self._present != 1:
             self._sums.zero_()
         self._norm_batch.run()
         return torch.as_tensor(self._sums.numpy().sum()) if self._sums.is_cpu else self._sums.sum()
 
     def run(self, grad_factor: Tensor | None) -> None:
-        if grad_factor is not None or self._scaled:
-            self._grad_factor.fill_(1.0 if grad_factor is None else grad_factor.to(self.device))
-            self._scaled = grad_factor is not None
+        if grad_factor is not None:
+            self._grad_factor.copy_(grad_factor.detach())
+        elif self._scaled:
+            self._grad_factor.fill_(1.0)
+        self._scaled = grad_factor is not None
         self._batch.run()
+        if self._first_run_is_special:
+            self._batch.table["step"], self._first_run_is_special = 1, False
         torch.autograd.graph.increment_version(self._updated)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nesterov.kernels.gpu import is_capturing
 from nesterov.schedules import Schedule, checked_momentum
 
 
@@ -18,7 +19,7 @@ def momenta(schedule: Callable[[Any], Any], counters: Sequence[Tensor]) -> Any:
     try:
         return torch.zeros_like(steps).add_(schedule(steps))
     except (TypeError, ValueError, RuntimeError) as error:  # it branches on t, or calls `math`
-        if steps.is_cuda and torch.cuda.is_current_stream_capturing():
+        if is_capturing(steps.device):
             raise RuntimeError("to be captured, a momentum_schedule must accept a tensor of steps") from error
         return steps.new_tensor(_on_host(schedule, taken.tolist()))
 

@@ -7,11 +7,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from nesterov import rules
+from nesterov.schedules import TORCH_DECAY
 
 from ._adam import TwoMomentOptimizer
 from ._recipe import Extras, Group
-
-_MOMENTUM_DECAY = 4e-3
 
 
 class NAdam(TwoMomentOptimizer, torch.optim.NAdam):
@@ -45,7 +44,7 @@ class NAdam(TwoMomentOptimizer, torch.optim.NAdam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
-        momentum_decay: float = _MOMENTUM_DECAY,
+        momentum_decay: float = TORCH_DECAY,
         decoupled_weight_decay: bool = False,
         *,
         foreach: bool | None = None,
@@ -63,7 +62,7 @@ class NAdam(TwoMomentOptimizer, torch.optim.NAdam):
 
     def _rule(self, group: Group, **common: Any) -> rules.Rule:
         rule = self._family(nesterov=True, **common)
-        if group["momentum_decay"] != _MOMENTUM_DECAY and (rule.scheduled or rule.variant != "torch"):
+        if group["momentum_decay"] != TORCH_DECAY and (rule.scheduled or rule.variant != "torch"):
             raise ValueError(
                 "momentum_decay sets the pace of variant 'torch' alone; elsewhere pass "
                 "momentum_schedule=nesterov.schedules.warmup(momentum, decay)"

@@ -97,6 +97,8 @@ class FusedOptimizer(Optimizer):
             del chosen["variant"]
         if fused is not None:
             chosen["fused"] = fused
+        if fused and (self.defaults["foreach"] or self.defaults["differentiable"]):
+            raise RuntimeError("fused=True cannot be combined with foreach=True or differentiable=True")
         for group in (self.defaults, *self.param_groups):
             group.update({**chosen, **group})
             self._recipe(group)

@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nesterov.kernels.gpu import is_capturing
+from nesterov.kernels.graph import Operand
+from nesterov.kernels.step import sum_of_squares
 from nesterov.rules import Hyper
 
-from . import _routing, _state
-from ._fused import FusedRows, is_resident, signature
+from . import _first_use, _routing, _state
+from ._fused import FusedRows, is_resident, norm_signature, signature
 from ._plain import PlainRow
-from ._recipe import Group, GroupReader
+from ._recipe import Group, GroupReader, Recipe
 from ._row import Row, rows_of
 from ._sharding import norm_group, share_of_norm
 
@@ -37,7 +40,10 @@ def staged(
     if grads is None:
         grads = [*map(_grad_of, params)]
     if plan is None or not plan.stage(reader, groups, state, params, grads):
-        plan = Plan(reader, groups, state, grads, first_ordinal)
+        if any(is_capturing(device) for device in {param.device for param in params}):
+            raise RuntimeError("a step cannot be captured before an ordinary one with the same tensors and options")
+        plan, previous = Plan(reader, groups, state, grads, first_ordinal), plan
+        plan.captured = previous.captured if previous else []
         if not plan.stage(reader, groups, state, params, grads):
             raise RuntimeError("parameters or their state changed while a step was being planned")
     return plan
@@ -53,21 +59,21 @@ class Plan:
         # Parameters that only miss this step keep their place, so that their return needs no new plan.
         rows = [row for row in everything if row.grad is not None or _may_return(row)]
         numbers = [*map(reader._numbers, groups)]
+        self.clips = any(group.get("max_grad_norm") is not None for group in groups)
 
-        batches: dict[Any, list[Row]] = defaultdict(list)
-        self._plain: list[tuple[Row, str]] = []
-        for row, obstacle in zip(rows, _routing.obstacles(rows), strict=True):
-            if obstacle:
-                self._plain.append((replace(row, grad=None, state={}), obstacle))
-            else:
-                batches[signature(row, numbers[row.group]), row.recipe, row.param.device].append(row)
+        batches, self._plain = _divide(rows, numbers)
+        if not all(self._trusts(*key) for key in batches):
+            _state.prepare(stepping, state)
+            batches, self._plain = _divide(rows, numbers)
         self._fused = [FusedRows(members, key[0], first_ordinal) for key, members in batches.items()]
         self._idle = sorted(set(range(len(everything))) - {row.position for row in rows})
         self._unstarted = {row.position for row in stepping if not row.started and "step" not in row.buffers}
-        self._first_ordinal, self._spent = first_ordinal, False
+        self._first_ordinal = first_ordinal
+        self._gpu = next((row.param.device for row in rows if row.param.is_cuda), None)
+        self._capturable = all(row.param.is_cuda and groups[row.group].get("capturable", True) for row in rows)
+        self.captured: list[FusedRows] = []  # CUDA graphs use their memory, so they outlive the plan
 
         self.params = [row.param for row in everything]
-        self.clips = any(group.get("max_grad_norm") is not None for group in groups)
         self._ids = [*map(id, self.params)]
         self._options = self._read_options(reader, groups)
         self._residents = _residents(numbers)
@@ -80,8 +86,10 @@ class Plan:
         self, reader: GroupReader, groups: list[Group], state: State, params: list[Tensor], grads: list[Any]
     ) -> bool:
         """Read this step's inputs. False means that the plan no longer holds."""
-        if self._spent or [*map(id, params)] != self._ids:
+        if [*map(id, params)] != self._ids:
             return False
+        if self._gpu and is_capturing(self._gpu):
+            self._begin_capture()
         if not self._same_groups(groups) and not self._stage_groups(reader, groups):
             return False
         if self._idle and any(grads[position] is not None for position in self._idle):
@@ -90,6 +98,15 @@ class Plan:
             if not fused.stage(state, grads):
                 return False
         return not self._plain or self._stage_plain(state, grads)
+
+    def _trusts(self, operands: tuple[Operand, ...], recipe: Recipe, device: torch.device) -> bool:
+        steps = _first_use.passes(recipe.program, operands, device)
+        return steps and (not self.clips or _first_use.passes(sum_of_squares, norm_signature(operands), device))
+
+    def _begin_capture(self) -> None:
+        if not self._capturable:
+            raise RuntimeError("to capture a step in a CUDA graph, every group needs capturable=True and CUDA tensors")
+        self.captured += self._fused
 
     def _same_groups(self, groups: list[Group]) -> bool:
         try:
@@ -143,7 +160,7 @@ class Plan:
         return sums + [step.sum_of_squares(shares[position]) for position, step in self._plain_steps], group
 
     def run(self, grad_factor: Tensor | None = None) -> None:
-        self._spent = bool(self._unstarted)
+        self._unstarted.clear()
         for fused in self._fused:
             fused.run(grad_factor)
         if self._plain_steps:
@@ -151,6 +168,18 @@ class Plan:
             for _, step in steps:
                 step.run(grad_factor)
             torch.autograd.graph.increment_version([step.param for _, step in steps])
+
+
+def _divide(rows: list[Row], numbers: list[Any]) -> tuple[dict[Any, list[Row]], list[tuple[Row, str]]]:
+    """The rows of each kernel call, and the plain rows with their reasons."""
+    batches: dict[Any, list[Row]] = defaultdict(list)
+    plain = []
+    for row, obstacle in zip(rows, _routing.obstacles(rows), strict=True):
+        if obstacle:
+            plain.append((replace(row, grad=None, state={}, started=True), obstacle))
+        else:
+            batches[signature(row, numbers[row.group]), row.recipe, row.param.device].append(row)
+    return batches, plain
 
 
 def _may_return(row: Row) -> bool:

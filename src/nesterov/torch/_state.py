@@ -88,7 +88,8 @@ def _codes_fault(row: Row, name: str) -> str | None:
     expected = local(new_scales(row.param))
     if not isinstance(scales, Tensor) or (local(scales).numel(), scales.dtype) != (expected.numel(), expected.dtype):
         return f"its 8-bit {name} lacks its {expected.numel()} float32 scales"
-    if sorted(row.state.get("block_order", [None])) != list(range(real(row.param).dim())):
+    order = row.state.get("block_order")
+    if not isinstance(order, tuple | list) or sorted(order) != list(range(real(row.param).dim())):
         return f"its 8-bit {name} lacks a valid block_order"
     return None
 
@@ -124,7 +125,7 @@ def _counter_device(row: Row) -> torch.device:
 def conform(row: Row) -> None:
     """Create the buffers that are missing, and convert those of another dtype or device."""
     state, moments = row.state, {moment.name: moment for moment in row.recipe.buffers.rule.moments}
-    row.started = all(state.get(name) is not None for name in moments)
+    row.started &= all(state.get(name) is not None for name in moments)
     for name, buffer in row.buffers.items():
         if _holds(row, name, buffer):
             continue

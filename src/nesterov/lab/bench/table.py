@@ -5,12 +5,12 @@ import platform
 from collections.abc import Mapping
 from importlib.metadata import version
 
-import torch
-
 _WIDTHS = (46, 10, 32, 10, 8, 12)
 
 
 def describe_machine(device: str = "cpu") -> str:
+    import torch  # the table itself also serves front ends that have no torch
+
     where = f"{platform.machine()} CPU, {torch.get_num_threads()} of {os.cpu_count()} threads"
     if device.startswith("cuda"):
         where = torch.cuda.get_device_name(device)

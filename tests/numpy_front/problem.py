@@ -12,12 +12,13 @@ GRADIENTS = _random.normal(size=(STEPS, 5, 7)) * _random.uniform(0.1, 2, size=(S
 RATES = _random.uniform(0.002, 0.02, STEPS).astype("float32").astype("float64")
 
 
-def run_numpy(make, dtype="float64"):
+def run_numpy(make, dtype="float64", rates=RATES):
     """The weights after each step of `make(weight)`."""
     weight = THETA.astype(dtype)
     optimizer, path = make(weight), []
-    for gradient, rate in zip(GRADIENTS, RATES, strict=True):
-        optimizer.lr = rate
+    for step, gradient in enumerate(GRADIENTS):
+        if rates is not None:
+            optimizer.lr = rates[step]
         optimizer.step(gradient)
         path.append(weight.copy())
     return np.array(path)

@@ -117,6 +117,11 @@ def test_what_it_cannot_honour_is_refused(arguments, cause):
         minimize(bowl, [0.0, 0.0], method=NESTEROV, **arguments)
 
 
+def test_an_unused_hessian_is_pointed_out():
+    with pytest.warns(RuntimeWarning, match="Hessian"):
+        minimize(bowl, [0.0], method=NESTEROV, hess=lambda x: 2 * np.eye(1))
+
+
 def test_settings_that_change_the_problem_are_refused():
     with pytest.raises(ValueError, match="weight_decay"):
         scipy_method(AdamW)

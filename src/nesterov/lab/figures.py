@@ -63,7 +63,7 @@ def rate_sensitivity(standings: list[Standing]) -> Figure:
 def reconstructions(originals: ArrayLike, standings: list[Standing]) -> Figure:
     """A row of images, and under it what each contestant's first seed made of them."""
     rows = {"Original": originals} | {label: each.runs[0].outputs for each, label, _ in _styled(standings)}
-    figure = Figure(figsize=(8, 0.72 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(7.4, 0.72 * len(rows)), layout="constrained")
     for axes, (label, images) in zip(figure.subplots(len(rows)), rows.items(), strict=True):
         axes.set(xticks=[], yticks=[], frame_on=False)
         axes.set_ylabel(label, rotation=0, ha="right", va="center")
@@ -94,8 +94,8 @@ def _fit_losses(axes: Axes, losses: list[float], label: str) -> float:
     axes.set(yscale="log", ylim=(low / 1.1, high * 1.1))
     if high / low < 3:
         axes.yaxis.set_major_locator(MaxNLocator(7))
-    else:
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 1000 else (1,)))
+    elif high / low < 1000:
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7) if high / low < 30 else (1, 3)))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter(NullFormatter())
     return float(high)

@@ -95,7 +95,7 @@ def verdict(standings: list[Standing]) -> str:
     if others[0].divergences:
         return f"{best.label} wins: every other optimizer diverged on at least one seed."
     if len(best.runs) == 1:
-        return f"{best.label} has the lowest loss, but one seed shows no clear difference. Try --seeds 3."
+        return f"{best.label} has the lowest loss, but one seed cannot rule out chance. Try --seeds 3."
     if close := [other.label for other in others if not clearly_beats(best, other)]:
         return (
             f"No clear difference between {_listed([best.label, *close])}. {best.label} has the lowest "

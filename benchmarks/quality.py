@@ -46,7 +46,9 @@ class FineTune:
         import transformers
 
         self._transformers, self._name = transformers, "distilbert/distilgpt2"
-        text = " ".join(dict.fromkeys(" ".join(part.split()) for page in topics.values() for part in page.split("\n\n")))
+        text = " ".join(
+            dict.fromkeys(" ".join(part.split()) for page in topics.values() for part in page.split("\n\n"))
+        )
         tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(self._name)(text, verbose=False).input_ids)
         passages = tokens[: len(tokens) // 128 * 128].view(-1, 128)
         passages = passages[torch.randperm(len(passages), generator=torch.Generator().manual_seed(0))]
@@ -91,4 +93,6 @@ if __name__ == "__main__":
         losses = [final_loss(task, dtype, options, seed) for seed in range(3)]
         mean = statistics.fmean(losses)
         baseline = baseline or mean
-        print(f"| {mode} | {mean:.4g} | {min(losses):.4g} to {max(losses):.4g} | {mean / baseline - 1:+.2%} |", flush=True)
+        print(
+            f"| {mode} | {mean:.4g} | {min(losses):.4g} to {max(losses):.4g} | {mean / baseline - 1:+.2%} |", flush=True
+        )

@@ -120,8 +120,13 @@ def gpu():
         compare(f"NAdam, {name}", on(ours("NAdam")), ({"a copy of as many bytes": copy}, 0.9))
         del source, copy
         race(f"NAdam, {name}", on, ours("NAdam"), (foreach, 3), (fused, 1))
-        compare(f"NAdam, {name}", on(ours("NAdam")), ({"torch NAdam, compiled": compiled(parameters(sizes, "cuda"))}, 1))
-        for mode, options in (("bf16", {}), ("corrected bf16, 8-bit", {"state_dtype": INT8, "weight_correction": True})):
+        compare(
+            f"NAdam, {name}", on(ours("NAdam")), ({"torch NAdam, compiled": compiled(parameters(sizes, "cuda"))}, 1)
+        )
+        for mode, options in (
+            ("bf16", {}),
+            ("corrected bf16, 8-bit", {"state_dtype": INT8, "weight_correction": True}),
+        ):
             rival = {label: on(peer) for label, peer in fused.items()}
             compare(f"NAdamW, {mode}, {name}", on(ours("NAdamW", **options), dtype=BF16), (rival, 2))
     for name, sizes in SMALL.items():

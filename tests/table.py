@@ -95,3 +95,31 @@ EACH_STOCK_CLASS = [entry for entry in EACH_CLASS if entry.is_stock]
 
 def over(cases):
     return pytest.mark.parametrize("case", cases, ids=str)
+
+
+@dataclass(frozen=True)
+class Mode:
+    """A way to store weights and state."""
+
+    weights: str
+    state: str | None = None
+    corrected: bool = False
+
+    def __str__(self):
+        return f"{'corrected_' * self.corrected}{self.weights}-{self.state or 'default'}"
+
+    def build(self, case, tensors, **more):
+        torch = import_module("torch")
+        params = [tensor.detach().to(getattr(torch, self.weights)).requires_grad_() for tensor in tensors]
+        state_dtype = self.state and getattr(torch, self.state)
+        return case.ours(params, state_dtype=state_dtype, weight_correction=self.corrected, **more)
+
+
+MODES = [
+    Mode("bfloat16"),
+    Mode("float16"),
+    Mode("bfloat16", "float32"),
+    Mode("float32", "bfloat16"),
+    Mode("float32", "int8"),
+    Mode("bfloat16", "int8", corrected=True),
+]

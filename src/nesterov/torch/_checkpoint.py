@@ -98,6 +98,7 @@ def read(optimizer: "FusedOptimizer", saved: Mapping[str, Any]) -> tuple[list[Gr
                 raise ValueError(f"cannot load the state of parameter {key}: {fault}")
             new.state = state[new.param] = {name: _copy(old, name) for name in old.state}
             if new.state:
+                _state.unblock_if_reordered(new)
                 _state.conform(new)
     return groups, state, int(saved["param_groups"][0].get(_SKIPPED_KEY, 0))
 

@@ -41,8 +41,8 @@ def _fault(
         for name, number in numbers.items():
             batch.table[name] = number
         for operand in stored:
-            views = [_view(operand, s[operand], *sample) for s, sample in zip(actual, _SAMPLES, strict=True)]
-            batch.table[operand.name] = [view.data_ptr() for view in views]
+            placed = [_view(operand, s[operand], *sample) for s, sample in zip(actual, _SAMPLES, strict=True)]
+            batch.table[operand.name] = [view.data_ptr() for view in placed]
         batch.run()
     except Exception as error:  # Triton is missing, or fails in one of a toolchain's many ways
         return f"{type(error).__name__}: {error}"
@@ -75,7 +75,9 @@ def _memory(operand: Operand, size: int, generator: torch.Generator) -> Tensor:
     elif "int" in operand.dtype:
         values = (uniform * 256).int()
     else:
-        values = (uniform - 0.5 if operand.name == "grad" else uniform + 1) / (2**17 if operand.scope == Scope.BLOCK else 1)
+        values = (uniform - 0.5 if operand.name == "grad" else uniform + 1) / (
+            2**17 if operand.scope == Scope.BLOCK else 1
+        )
     return values.to(getattr(torch, operand.dtype))
 
 

@@ -119,7 +119,7 @@ class FusedRows:
 
     def stage(self, state: Mapping[Tensor, Any], all_grads: list[Any]) -> bool:
         """Point the kernel at this step's gradients. False means that the plan no longer holds."""
-        states = [*map(state.get, self.params)] if self._state_getters else []
+        states: list[Any] = [*map(state.get, self.params)] if self._state_getters else []
         try:
             tensors = self._gather(states)
         except (KeyError, TypeError):

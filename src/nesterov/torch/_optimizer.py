@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
@@ -153,7 +154,7 @@ class FusedOptimizer(Optimizer):
 
     def _update(self) -> None:
         if torch.compiler.is_compiling():
-            self._update_traceably()
+            self._update_traceably(self._prepared_rows())
         elif self.param_groups:
             plan = self._plan = staged(self._plan, self, self.param_groups, self.state)
             plan.run(self._grad_factor(plan.params, plan.sums_of_squares) if plan.clips or self._is_scaled() else None)
@@ -167,8 +168,7 @@ class FusedOptimizer(Optimizer):
         scaler = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         return self._gate.factor(device, limit, None if limit is None else sums_of_squares(), *scaler)
 
-    def _update_traceably(self) -> None:
-        rows = self._prepared_rows()
+    def _update_traceably(self, rows: list[Row]) -> None:
         steps = [PlainRow(row, self._numbers(self.param_groups[row.group]), row.position) for row in rows]
         factor = None
         if max_grad_norm(self.param_groups) is not None or self._is_scaled():
@@ -180,7 +180,7 @@ class FusedOptimizer(Optimizer):
         for step in steps:
             step.run(factor)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def _prepared_rows(self) -> list[Row]:
         rows = [row for row in self._rows() if row.grad is not None]
         _state.prepare(rows, self.state)
@@ -232,7 +232,7 @@ class FusedOptimizer(Optimizer):
             raise RuntimeError("inside averaged_weights() the extra bits do not belong to the weights")
         return _weights.export_float32(model, self._rows())
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def state_dict(self) -> dict[str, Any]:
         with (
             self.register_state_dict_pre_hook(_checkpoint.settle),  # type: ignore[arg-type]
@@ -247,7 +247,7 @@ class FusedOptimizer(Optimizer):
         """
         return _checkpoint.to_stock(self, self.state_dict())
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of this library or of torch. If it does not fit, raise and change nothing."""
         state_dict = state_dict.copy()

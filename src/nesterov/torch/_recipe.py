@@ -90,7 +90,7 @@ def recipe_for(rule: Rule, group: Group, *, looks_ahead: bool = False) -> Recipe
         Step(rule, bool(group.get("decoupled_weight_decay")), bool(group.get("maximize")), stochastic, looks_ahead),
         Buffers(
             rule,
-            state_dtype and dtype_name(state_dtype),
+            None if state_dtype is None else dtype_name(state_dtype),
             stochastic,
             corrected=bool(extras["weight_correction"]),
             averaged=extras["ema_decay"] is not None,

@@ -179,6 +179,15 @@ def moment_values(param: Tensor, state: Mapping[str, Any], name: str, dtype: tor
     return values
 
 
+def unblock_if_reordered(row: Row) -> None:
+    """Decode 8-bit state that was cut for another memory layout, so that `conform` cuts it for this one."""
+    if row.order() != memory_order(real(local(row.param))):
+        for name in (moment.name for moment in row.recipe.buffers.rule.moments):
+            row.state[name] = moment_values(row.param, row.state, name, torch.float32)
+            row.state.pop(storage.scale_name(name), None)
+        del row.state["block_order"]
+
+
 def _convert_moment(row: Row, moment: Moment, dtype: torch.dtype) -> None:
     param, state, name, scale = row.param, row.state, moment.name, storage.scale_name(moment.name)
     old = state.get(name)

@@ -20,7 +20,7 @@ def real(tensor: Tensor) -> Tensor:
 def memory_order(tensor: Tensor) -> tuple[int, ...]:
     """The permutation that makes a dense tensor contiguous."""
     dims = range(tensor.dim())
-    return tuple(dims if tensor.is_contiguous() else sorted(dims, key=lambda dim: -tensor.stride(dim)))
+    return tuple(dims if tensor.is_contiguous() else sorted(dims, key=lambda dim: -tensor.stride()[dim]))
 
 
 def in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:

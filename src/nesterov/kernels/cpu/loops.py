@@ -18,7 +18,6 @@ from .arithmetic import TYPES, Arithmetic, Value
 from .body import emit_body, group_bytes, group_size
 from .builder import I32, I64, Function
 
-
 SHARE_CELLS = 16
 """A share is (cursor, first chunk, end), padded so that no two cursors lie in one cache line."""
 

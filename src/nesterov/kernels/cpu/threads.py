@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 _IMPORTING_PROCESS = os.getpid()
+_SOFT_PAUSE = 1
 
 
 class Team(NamedTuple):
@@ -44,11 +45,14 @@ def openmp_team(library: str) -> Team:
     except (OSError, AttributeError):
         return python_team
     parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    if hasattr(os, "register_at_fork") and hasattr(runtime, "omp_pause_resource_all"):
+        # A forked child, such as a DataLoader's worker, would otherwise hang in its first parallel Numba loop.
+        os.register_at_fork(before=lambda: runtime.omp_pause_resource_all(_SOFT_PAUSE))
 
     def run(function: Any, argument: int, threads: int) -> None:
         if os.getpid() == _IMPORTING_PROCESS:
             parallel(function, argument, threads, 0)
-        else:  # after a fork, GNU OpenMP waits forever for threads that it no longer has
+        else:  # forked, perhaps before the pause above was in place
             _run_on_pool(function, argument, threads)
 
     return Team(run, ctypes.cast(thread_number, ctypes.c_void_p).value or 0)

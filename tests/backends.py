@@ -1,0 +1,32 @@
+"""Runs a test on each back end: the CPU kernel, the plain path, and the Triton kernels."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from nesterov.torch import _backends
+
+
+@dataclass
+class Backend:
+    path: str
+    device: str
+
+    def check(self, optimizer):
+        assert {path.split(":")[0] for path in optimizer.paths().values()} == {self.path}
+
+
+@contextmanager
+def using(name, on_gpu=False):
+    with pytest.MonkeyPatch.context() as patch:
+        if name == "plain":
+            patch.setattr(_backends, "_backend_of_type", lambda device: None)
+        if name == "gpu" and not on_gpu:
+            pytest.importorskip("triton")
+            # The first-use check has tests of its own, and would triple the interpreter's time.
+            interpreted = _backends.gpu_backend(torch.device("cpu"))._replace(checks_first_use=False)
+            patch.setattr(_backends, "_backend_of_type", lambda device: interpreted)
+        patch.setattr(_backends, "_failed", set())
+        yield Backend(name, "cuda" if on_gpu and name != "cpu" else "cpu")

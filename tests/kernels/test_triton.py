@@ -1,0 +1,87 @@
+"""What can be shown of the GPU kernels without a GPU, beyond the shared tests that the interpreter runs."""
+
+import json
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from runs import assert_matches, params_of, train, weights
+from table import CASES, EACH_CLASS, MODES, over
+
+from nesterov.kernels.gpu import compiler, source
+from nesterov.torch import SGD, NAdam, _backends, _first_use
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_byte_of_an_aligned_tile_moves_in_16_byte_accesses(capability):
+    script = Path(__file__).with_name("compile_for_gpus.py")
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": str(script.parents[1])}
+    result = subprocess.run([sys.executable, script, str(capability)], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    bytes_read_and_written_per_element = json.loads(result.stdout)
+    assert bytes_read_and_written_per_element == {
+        "float64": [32, 24],
+        "float32": [16, 12],
+        "bfloat16": [8, 6],
+        "float16": [12, 10],
+        "corrected": [11, 9],
+        "norm": [2, 0],
+    }
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    """A device whose Triton kernels are checked at first use, as users' are."""
+    monkeypatch.setattr(_backends, "_failed", set())
+    if not request.config.getoption("--gpu"):
+        interpreted = _backends.gpu_backend(torch.device("cpu"))
+        monkeypatch.setattr(_backends, "_backend_of_type", lambda _: interpreted)
+    yield "cuda" if request.config.getoption("--gpu") else "cpu"
+    compiler.compile_graph.cache_clear()
+    _first_use._fault.cache_clear()
+
+
+def passes_first_use(optimizer):
+    stream = torch.get_rng_state()
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        warnings.filterwarnings("ignore", ".* encountered in ")  # the interpreter's NumPy, on masked lanes
+        train(optimizer, 1)
+    return set(optimizer.paths().values()) == {"gpu"} and torch.equal(stream, torch.get_rng_state())
+
+
+@over(CASES)
+def test_right_kernels_pass_the_first_use_check(case, device):
+    assert passes_first_use(case.ours(weights([(3,)], torch.float32, device)))
+
+
+@pytest.mark.parametrize("mode", MODES, ids=str)
+def test_every_mode_passes_the_first_use_check(mode, device):
+    params = weights([(4100,)], device=device)
+    assert passes_first_use(mode.build(EACH_CLASS[3], params, ema_decay=0.9, max_grad_norm=1.0))
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "reason"),
+    [
+        (lambda patch: patch.setitem(source._OPERATIONS, "mul", "{0} * {1} * 1.01"), "differs from the plain path"),
+        (lambda patch: patch.setattr(source, "_MODULE", "import no_such_triton"), "No module named"),
+    ],
+    ids=["wrong", "missing"],
+)
+def test_a_wrong_or_missing_kernel_costs_one_warning_and_no_accuracy(sabotage, reason, device, monkeypatch):
+    compiler.compile_graph.cache_clear()
+    _first_use._fault.cache_clear()
+    sabotage(monkeypatch)
+    options = {"momentum": 0.9, "dampening": 0.5}
+    with pytest.warns(RuntimeWarning, match=reason) as caught:
+        first, second = train(SGD(weights(device=device), **options), 3), train(NAdam(weights(device=device)), 3)
+    assert len(caught) == 1
+    assert_matches(first, train(torch.optim.SGD(weights(), **options), 3))
+    assert_matches(second, train(torch.optim.NAdam(weights()), 3))
+    assert second.paths()[params_of(second)[0]].startswith("plain")

@@ -1,0 +1,46 @@
+# Each target sets up what it needs in .venv. The GPU targets use the active Python, for the sake of its CUDA build.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := -m pip install --quiet --constraint constraints.txt
+
+.PHONY: reproduce test lint docs benchmark test-gpu benchmark-gpu test-tensorflow test-install
+
+reproduce: .venv/lab
+	$(BIN)/nesterov reproduce $(ARGS)
+
+test: lint docs
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --dist loadgroup $(ARGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+docs: .venv/dev
+	$(BIN)/mkdocs build --strict --quiet
+
+benchmark: .venv/dev
+	$(BIN)/python $(INSTALL) bitsandbytes
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+test-gpu:
+	$(PYTHON) -m pytest --quiet --gpu --numprocesses 8 --dist loadgroup tests/torch_front tests/kernels $(ARGS)
+
+benchmark-gpu:
+	$(PYTHON) benchmarks/run.py gpu
+
+test-install: .venv/dev
+	$(BIN)/python tests/installs.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/lab: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python $(INSTALL) --editable ".[lab]"
+	touch $@
+
+# Only timm's NAdamW is used, as an oracle, so its torchvision is left out.
+.venv/dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python $(INSTALL) --editable ".[lab,scipy,optax,keras,dev]"
+	$(BIN)/python $(INSTALL) --no-deps timm
+	touch $@

@@ -8,10 +8,9 @@ from nesterov import rules
 from nesterov._limits import require_below_one, require_non_negative
 from nesterov.kernels.step import Step
 from nesterov.rules import Hyper
+from nesterov.schedules import TORCH_DECAY
 
 from ._optimizer import MomentumSchedule, Optimizer, Weights
-
-_MOMENTUM_DECAY = 4e-3
 
 
 def _hyper(lr: float, betas: tuple[float, float], eps: float, weight_decay: float) -> Hyper:
@@ -137,7 +136,7 @@ class NAdam(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
-        momentum_decay: float = _MOMENTUM_DECAY,
+        momentum_decay: float = TORCH_DECAY,
         decoupled_weight_decay: bool = False,
         *,
         maximize: bool = False,
@@ -145,7 +144,7 @@ class NAdam(Optimizer):
         momentum_schedule: MomentumSchedule = None,
     ) -> None:
         rule = self._family(nesterov=True, variant=variant, scheduled=momentum_schedule is not None)
-        if momentum_decay != _MOMENTUM_DECAY and (rule.scheduled or variant != "torch"):
+        if momentum_decay != TORCH_DECAY and (rule.scheduled or variant != "torch"):
             raise ValueError("momentum_decay belongs to the schedule of variant 'torch'; see nesterov.schedules.warmup")
         hyper = _hyper(lr, betas, eps, weight_decay)._replace(momentum_decay=momentum_decay)
         super().__init__(params, Step(rule, decoupled_weight_decay, maximize), hyper, momentum_schedule)

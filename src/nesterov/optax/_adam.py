@@ -9,11 +9,11 @@ import optax
 from nesterov import rules
 from nesterov._limits import require_below_one, require_non_negative
 from nesterov.rules import Array, Clock, Hyper, State
+from nesterov.schedules import TORCH_DECAY
 
 from ._transform import MomentumSchedule, ScaleByNadamState, scale_by_rule
 
 _FIELDS = {"exp_avg": "mu", "exp_avg_sq": "nu", "exp_inf": "nu"}
-_TORCH_MOMENTUM_DECAY = 4e-3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ def _scale_by(
 ) -> optax.GradientTransformation:
     require_below_one(b1=b1, b2=b2)
     require_non_negative(eps=eps)
-    hyper = Hyper(1.0, b1, b2, eps, momentum_decay=_TORCH_MOMENTUM_DECAY)
+    hyper = Hyper(1.0, b1, b2, eps, momentum_decay=TORCH_DECAY)
     state_type = ScaleByNadamState if rule.tracks_product else optax.ScaleByAdamState
     return scale_by_rule(rule, hyper, state_type, _FIELDS, schedule, mean_dtype=mu_dtype)
 

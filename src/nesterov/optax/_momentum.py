@@ -12,12 +12,6 @@ from nesterov.rules import Array, Clock, Hyper, State
 from ._transform import MomentumSchedule, ScheduledTraceState, scale_by_rule
 
 _FIELDS = {"momentum_buffer": "trace", "square_avg": "nu", "grad_avg": "mu"}
-_RMS_STATES = {  # by (centered, counts its steps)
-    (False, False): optax.ScaleByRmsState,
-    (True, False): optax.ScaleByRStdDevState,
-    (False, True): optax._src.transform.ScaleByRmsWithCountState,
-    (True, True): optax._src.transform.ScaleByRStdDevWithCountState,
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +100,8 @@ def rmsprop(
     family = _DebiasedRMSprop if debiased else rules.RMSprop
     rule = family(variant="optax" if eps_in_sqrt else "torch", centered=centered)
 
-    hyper = Hyper(1.0, nu=decay, eps=eps)
-    direction = scale_by_rule(rule, hyper, _RMS_STATES[centered, debiased], _FIELDS, initial_scale=initial_scale)
+    counterpart = (optax.scale_by_stddev if centered else optax.scale_by_rms)(bias_correction=debiased)
+    state_type = type(counterpart.init(()))  # optax has four, and exports two
+    direction = scale_by_rule(rule, Hyper(1.0, nu=decay, eps=eps), state_type, _FIELDS, initial_scale=initial_scale)
     rate, trace = optax.scale_by_learning_rate(learning_rate), _trace(momentum, nesterov, "optax", momentum_schedule)
     return optax.chain(direction, trace, rate) if variant == "torch" else optax.chain(direction, rate, trace)

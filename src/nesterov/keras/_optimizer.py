@@ -12,11 +12,11 @@ from nesterov._limits import require_schedule
 from nesterov.rules import Array, Clock, Hyper, Rule, stages
 from nesterov.schedules import Schedule
 
+from . import _tensorflow
+
 _BACK_END = keras.backend.backend()
 if _BACK_END == "torch":
     from . import _torch
-elif _BACK_END == "tensorflow":
-    from . import _tensorflow
 
 MomentumSchedule: TypeAlias = Callable[[Array], Array] | None
 Variable: TypeAlias = Any

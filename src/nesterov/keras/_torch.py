@@ -79,7 +79,7 @@ class FusedStep:
         self._plan, previous = staged(self._plan, self, self._groups, self._state, placed), self._plan
         self._plan.run()
         if product is not None:
-            product.assign(self._state[params[0]]["mu_product"])
+            product.assign(_scalar(self._state[params[0]]["mu_product"]))
         if self._plan is not previous and not all(map(is_, self._tensors(), self._arranged)):
             self._hand_back(variables)
 
@@ -104,6 +104,6 @@ class FusedStep:
 
 
 def _scalar(number: Any) -> Any:
-    """A Python number, unless fetching one would wait for an accelerator."""
+    """A Python number, unless fetching one would wait for a GPU whose kernel can read it in place."""
     number = getattr(number, "value", number)
-    return number.item() if isinstance(number, Tensor) and number.is_cpu else number
+    return number.item() if isinstance(number, Tensor) and not number.is_cuda else number

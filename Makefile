@@ -29,6 +29,12 @@ test-gpu:
 benchmark-gpu:
 	$(PYTHON) benchmarks/run.py gpu
 
+test-tensorflow:
+	$(PYTHON) -m venv .venv-tensorflow
+	.venv-tensorflow/bin/python $(INSTALL) --editable ".[keras]" tensorflow-cpu pytest
+	KERAS_BACKEND=tensorflow .venv-tensorflow/bin/pytest --quiet tests/tensorflow_front \
+		tests/keras_front/test_keras_steps.py tests/keras_front/test_keras_fit.py
+
 test-install: .venv/dev
 	$(BIN)/python tests/installs.py
 

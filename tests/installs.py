@@ -12,8 +12,10 @@ TRIALS = {
     "": "import numpy, nesterov.numpy as n; n.NAdam([w := numpy.ones(9)]).step([w.copy()]); assert w[0] < 1",
     "scipy": "import scipy.optimize as s, nesterov.numpy as n; "
     "assert s.minimize(lambda x: x @ x, [1.0], method=n.scipy_method(n.SGD, lr=0.1)).success",
-    "torch": "import torch, nesterov.torch as n; w = torch.ones(9); w.grad = w.clone(); n.NAdam([w]).step(); assert w[0] < 1",
-    "optax": "import jax, nesterov.optax as n; w, o = jax.numpy.ones(9), n.nadam(1.0); assert o.update(w, o.init(w), w)[0][0] < 0",
+    "torch": "import torch, nesterov.torch as n; "
+    "w = torch.ones(9); w.grad = w.clone(); n.NAdam([w]).step(); assert w[0] < 1",
+    "optax": "import jax, nesterov.optax as n; "
+    "w, o = jax.numpy.ones(9), n.nadam(1.0); assert o.update(w, o.init(w), w)[0][0] < 0",
     "keras": "import os; os.environ['KERAS_BACKEND'] = 'jax'; import keras, nesterov.keras as n; "
     "n.Nadam().apply([keras.ops.ones(9)], [w := keras.Variable([1.0] * 9)]); assert w[0] < 1",
     "lab": REPRODUCE,

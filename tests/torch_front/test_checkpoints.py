@@ -3,6 +3,7 @@
 import copy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from runs import assert_identical, assert_matches, params_of, snapshot, through_disk, train, weights
@@ -10,7 +11,7 @@ from table import CASES, EACH_CLASS, EACH_STOCK_CLASS, MODES, STOCK, over
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 from nesterov import schedules
-from nesterov.torch import SGD, Adam, NAdam, NAdamW
+from nesterov.torch import NAG, SGD, Adam, Muon, NAdam, NAdamW
 
 LARGE = [(70, 61), (5,)]
 
@@ -188,6 +189,34 @@ def test_another_optimizers_checkpoint_is_refused():
         resumed(train(torch.optim.Adam(weights()), 1), NAdam(weights()))
     with pytest.raises(ValueError, match="needs 'state' and 'param_groups'"):
         NAdam(weights()).load_state_dict(torch.nn.Linear(2, 2).state_dict())
+
+
+def test_torchs_checkpoints_keep_torchs_rule_in_classes_with_another_default():
+    theirs = train(torch.optim.NAdam(weights(), weight_decay=0.1, decoupled_weight_decay=True), 2)
+    assert_matches(train(resumed(theirs, NAdamW(copies(theirs))), 2), train(theirs, 2))
+    assert resumed(train(torch.optim.AdamW(weights()), 1), NAdamW(weights())).param_groups[0]["variant"] == "algoperf"
+    with pytest.raises(ValueError, match="use SGD"):
+        resumed(train(torch.optim.SGD(weights(), momentum=0.9), 1), NAG(weights()))
+
+
+def test_an_export_is_usable_by_torch_or_refused():
+    theirs = torch.optim.NAdam(weights())
+    theirs.load_state_dict(train(NAdamW(weights()), 2).stock_state_dict())
+    assert theirs.state[params_of(theirs)[0]]["mu_product"] == pytest.approx(0.81)
+    with pytest.raises(ValueError, match="misread the momentum of variant 'keras'"):
+        SGD(weights(), momentum=0.9, variant="keras").stock_state_dict()
+
+
+def test_muon_refuses_state_for_other_routes():
+    model = torch.nn.Sequential(*[torch.nn.Linear(8, 8, bias=False) for _ in range(2)])
+    with pytest.raises(ValueError, match="other routes"):
+        resumed(train(Muon(model, routes={"1.*": "nadamw"}), 1), Muon(model, routes={"0.*": "nadamw"}))
+
+
+def test_numpy_scalars_from_a_sweep_are_stored_as_plain_numbers():
+    options = {"lr": np.float64(0.5), "betas": (np.float32(0.5), 0.9), "variant": np.str_("paper")}
+    saved = train(NAdam(weights(), ema_decay=np.float64(0.9), **options), 1)
+    assert resumed(saved, NAdam(weights())).param_groups[0]["betas"] == (0.5, 0.9)
 
 
 def test_a_stored_format_1_checkpoint_opens_whole():

@@ -204,7 +204,7 @@ def test_a_mismatch_raises_before_anything_changes(damage, message, backend):
 
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
 @pytest.mark.parametrize("views", [lambda t: [t, t], lambda t: [t, t.detach()], lambda t: [t[:30_000], t[10_000:]]])
-@over(EACH_STOCK_CLASS[1:])  # torch's SGD gives each duplicate a first step of its own
+@over(EACH_STOCK_CLASS)
 def test_shared_memory_gives_torchs_result(case, views):
     ours, theirs = (make(views(weights([(50_000,)])[0].detach())) for make in (case.ours, case.stock))
     assert_matches(train(ours, 3), train(theirs, 3))
@@ -226,6 +226,41 @@ def test_gradients_that_come_and_go_need_no_new_plan(backend, monkeypatch):
             params_of(optimizer)[step % 3].grad = params_of(optimizer)[step % 2].grad = None
             optimizer.step()
     assert_matches(ours, theirs)
+
+
+def test_storage_that_moves_needs_no_new_plan_until_it_overlaps(backend, monkeypatch):
+    ours = train(NAdam(weights([(6,), (6,)], device=backend.device)), 1)
+    theirs = train(torch.optim.NAdam(weights([(6,), (6,)])), 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(_plan.Plan, "__init__", None)
+        for optimizer in (ours, theirs):
+            torch.nn.utils.vector_to_parameters(torch.cat(params_of(optimizer)).detach(), params_of(optimizer))
+            train(optimizer, 1)
+    for optimizer in (ours, theirs):
+        params_of(optimizer)[1].data = params_of(optimizer)[0].data
+        train(optimizer, 1)
+    assert_matches(ours, theirs)
+    assert not ours._plan._fused
+
+
+@pytest.mark.parametrize("state_dtype", [None, torch.int8], ids=str)
+def test_state_follows_a_change_of_memory_format(state_dtype):
+    model = torch.nn.Conv2d(32, 32, 3)
+    optimizer = train(Adam(model.parameters(), state_dtype=state_dtype, ema_decay=0.9), 2)
+    before = optimizer.stock_state_dict()["state"]
+    model.to(memory_format=torch.channels_last)
+    torch.testing.assert_close(optimizer.stock_state_dict()["state"], before, rtol=0.07, atol=1e-5)
+    assert set(train(optimizer, 1).paths().values()) == {"cpu"}
+
+
+def test_a_lazy_module_may_wait():
+    model = torch.nn.ModuleList([torch.nn.Linear(2, 2), torch.nn.LazyLinear(3)])
+    optimizer = Adam(model.parameters())
+    for layer, stepped in zip(model, (2, 4), strict=True):
+        layer(torch.ones(2)).sum().backward()
+        optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+        assert (len(optimizer.state), len(optimizer.paths())) == (stepped, 4)
 
 
 def test_many_groups_share_one_kernel_call():

@@ -60,6 +60,7 @@ def test_errors_are_torchs(case, options):
         (SGD, {"variant": "keras", "momentum": 0.9, "dampening": 0.1}, ValueError, "dampening"),
         (SGD, {"variant": "paper", "momentum": 1.0}, ValueError, "below 1"),
         (SGD, {"state_dtype": torch.bfloat16}, ValueError, "no state"),
+        (NAG, {"nesterov": True}, TypeError, "unexpected keyword argument 'nesterov'"),
         (NAG, {"variant": "keras"}, ValueError, "only variant"),
     ],
     ids=str,
@@ -237,6 +238,13 @@ def test_under_torch_compile_the_step_is_traced_once(case):
         counts.append(len(graphs))
     assert 0 < counts[1] == counts[-1] <= 2
     assert_matches(ours, train(case.stock(weights()), 4))
+
+
+def test_the_default_device_does_not_matter():
+    set_gradients(params := weights(), 0)
+    with torch.device("meta"):
+        NAdam(params, max_grad_norm=1.0, ema_decay=0.9).step()
+    assert_identical(params, params_of(train(NAdam(weights(), max_grad_norm=1.0), 1)))
 
 
 def test_other_devices_take_the_plain_path():

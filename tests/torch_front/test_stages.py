@@ -66,6 +66,16 @@ def test_a_non_finite_norm_skips_the_whole_step(case, poison, mode, backend):
     assert optimizer.skipped_steps == 2
 
 
+def test_the_average_of_an_idle_weight_catches_up_except_in_skipped_steps():
+    optimizer = train(SGD(params := weights(), lr=1.0, ema_decay=0.5, max_grad_norm=100.0), 1)
+    params[1].grad = None
+    gap = optimizer.state[params[1]]["ema"] - params[1]
+    optimizer.step()
+    params[0].grad.fill_(torch.nan)
+    optimizer.step()
+    torch.testing.assert_close(optimizer.state[params[1]]["ema"] - params[1], gap / 2)
+
+
 def test_the_average_is_swapped_in_and_out_exactly():
     optimizer = train(NAdam(params := weights(dtype=torch.bfloat16), lr=0.1, ema_decay=0.9), 3)
     before = snapshot(optimizer)

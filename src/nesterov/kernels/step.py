@@ -36,7 +36,7 @@ class Step:
         g = xp.astype(stored["grad"], weight.dtype)
         if "grad_factor" in stored:
             factor = stored["grad_factor"]
-            new["proceed"] = abs(factor) > -1
+            new["proceed"] = _is_number(factor)
             g = (-factor if self.maximize else factor) * g
         elif self.maximize:
             g = -g
@@ -66,6 +66,17 @@ class Step:
         clock = self.rule.clock(h, t, xp.scalar(last), momenta)
         # Multiply in the stored precision, as torch does.
         return Clock(t, clock.mu, clock.mu_next, xp.scalar(last * xp.astype(clock.mu, last.dtype)))
+
+
+def average_only(xp: Any, stored: State) -> dict[str, Array]:
+    """The step of a weight that has no gradient: it stays, and its average goes on approaching it."""
+    h = Hyper(lr=0.0, ema_decay=stored["ema_decay"])
+    new = {"ema": stages.averaged(stored["ema"], storage.read_weight(xp, stored), h)}
+    return {**new, "proceed": _is_number(stored["grad_factor"])} if "grad_factor" in stored else new
+
+
+def _is_number(x: Array) -> Array:
+    return abs(x) > -1  # false for NaN alone
 
 
 def sum_of_squares(xp: Any, stored: State) -> dict[str, Array]:

@@ -98,6 +98,7 @@ class AdamW(Adam, torch.optim.AdamW):
         fused: bool | None = None,
         **extras: Unpack[Extras],
     ) -> None:
+        self._refuse_unknown(extras)
         super().__init__(
             params, lr, betas, eps, weight_decay, amsgrad, foreach=foreach, maximize=maximize,
             capturable=capturable, differentiable=differentiable, fused=fused, **self._fixed_options, **extras,

@@ -7,11 +7,13 @@ from copy import deepcopy
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nesterov.kernels.graph import Scope
 from nesterov.kernels.storage import scale_name
+from nesterov.rules import Momentum
 from nesterov.schedules import Schedule
 
 from . import _state
@@ -38,6 +40,7 @@ def settle(optimizer: "FusedOptimizer") -> None:
 def make_portable(optimizer: "FusedOptimizer", saved: dict[str, Any]) -> None:
     """Turn what torch packed into plain data that `weights_only=True` accepts."""
     for group in saved["param_groups"]:
+        group.update({key: _without_numpy(value) for key, value in group.items()})
         if isinstance(schedule := group.get("momentum_schedule"), Schedule):
             group["momentum_schedule"] = (schedule.name, *schedule.arguments)
         elif schedule is not None:
@@ -54,17 +57,32 @@ def make_portable(optimizer: "FusedOptimizer", saved: dict[str, Any]) -> None:
                 saved["state"][key] = {**state, **{name: state[name].cpu() for name in far}}
 
 
+def _without_numpy(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_without_numpy, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def to_stock(optimizer: "FusedOptimizer", saved: dict[str, Any]) -> dict[str, Any]:
     """The same checkpoint with float moments, and without what torch has no place for."""
     keys = [key for group in saved["param_groups"] for key in group["params"]]
     states = dict(saved["state"])
     for key, row in zip(keys, rows_of(optimizer, optimizer.param_groups, optimizer.state), strict=True):
+        rule = row.recipe.buffers.rule
+        sums_as_torch = rule.variant == "torch" or (isinstance(rule, Momentum) and rule.variant == "optax")
+        if "momentum_buffer" in row.buffers and not sums_as_torch:
+            raise ValueError(
+                f"torch would misread the momentum of variant {rule.variant!r}. For a checkpoint with float state, "
+                "set each group's state_dtype to torch.float32 and call state_dict()"
+            )
         if row.state:
             dtype = torch.promote_types(row.param.dtype.to_real(), torch.float32)
             arrays = {name for name, buffer in row.buffers.items() if buffer.scope != Scope.SCALAR}
             states[key] = {k: v for k, v in states[key].items() if k not in {*arrays, *_state.BLOCK_KEYS, "ema"}}
-            for moment in row.recipe.buffers.rule.moments:
+            for moment in rule.moments:
                 states[key][moment.name] = _state.moment_values(row.param, row.state, moment.name, dtype)
+            if isinstance(optimizer, torch.optim.NAdam) and not rule.tracks_product:
+                states[key]["mu_product"] = optimizer.param_groups[row.group]["betas"][0] ** states[key]["step"]
     ours = {*DEFAULT_EXTRAS, _FORMAT_KEY, _SKIPPED_KEY} - set(_RULE_EXTRAS)
     groups = [{k: v for k, v in group.items() if k not in ours} for group in saved["param_groups"]]
     return {**saved, "state": states, "param_groups": groups}
@@ -85,6 +103,7 @@ def read(optimizer: "FusedOptimizer", saved: Mapping[str, Any]) -> tuple[list[Gr
         for group, current in zip(as_saved, optimizer.param_groups, strict=True)
     ]
     max_grad_norm(groups)
+    _check_routes(groups, optimizer.param_groups)
 
     keys = [key for group, _ in pairs for key in group["params"]]
     known = set(keys)
@@ -98,7 +117,6 @@ def read(optimizer: "FusedOptimizer", saved: Mapping[str, Any]) -> tuple[list[Gr
                 raise ValueError(f"cannot load the state of parameter {key}: {fault}")
             new.state = state[new.param] = {name: _copy(old, name) for name in old.state}
             if new.state:
-                _state.unblock_if_reordered(new)
                 _state.conform(new)
     return groups, state, int(saved["param_groups"][0].get(_SKIPPED_KEY, 0))
 
@@ -120,6 +138,10 @@ def _read_group(optimizer: "FusedOptimizer", saved: Group, current: Group) -> Gr
         numbers = group[key] if key == "betas" and isinstance(group[key], tuple | list) else [group[key]]
         if len(numbers) != 1 + (key == "betas") or not all(isinstance(x, Real | Tensor) for x in numbers):
             raise ValueError(f"the checkpoint's {key} is {group[key]!r}")
+    if "variant" not in saved and optimizer._default_variant != "torch":
+        # The checkpoint is torch's. Adam's moments, or timm's, suit any variant of NAdamW; no other state does.
+        is_adams = "betas" in saved and "momentum_decay" not in saved
+        group["variant"] = current.get("variant") if is_adams else "torch"
     group.update(optimizer._fixed_options, params=current["params"])
     if "param_names" in current:
         group.setdefault("param_names", current["param_names"])
@@ -134,6 +156,15 @@ def _read_group(optimizer: "FusedOptimizer", saved: Group, current: Group) -> Gr
     elif isinstance(schedule, tuple | list):
         group["momentum_schedule"] = Schedule(schedule[0], tuple(schedule[1:]))
     return group
+
+
+def _check_routes(loaded: list[Group], current: list[Group]) -> None:
+    """Muon sorts a model's parameters into groups by route, so other routes mean other positions."""
+    saved_names, names = (
+        [n for g in groups if "route" in g for n in g.get("param_names", ())] for groups in (loaded, current)
+    )
+    if saved_names != names and sorted(saved_names) == sorted(names):
+        raise ValueError("the checkpoint's parameters take other routes; construct the optimizer with the same routes=")
 
 
 def _damage(row: Row) -> str | None:

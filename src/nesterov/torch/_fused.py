@@ -1,7 +1,7 @@
 """Parameters that share one kernel call, and the checks that make raw addresses safe.
 
 Nothing from an earlier step is trusted. Before each call every tensor is fetched again from where the user
-can replace it, and its type, dtype, device, sizes, strides and address must be those that were planned for.
+can replace it, and its address is read again. Its type, dtype, device, sizes and strides must be as planned.
 """
 
 from collections.abc import Mapping, Sequence
@@ -81,9 +81,9 @@ class FusedRows:
         names = ["weight", *rows[0].buffers]
         self._state_getters = [itemgetter(name) for name in names[1:]]
         tensors = self._gather([row.state for row in rows])
-        self._same_tensors, self._addresses = _guard(*tensors), [*map(_address, tensors)]
-        for name, addresses in zip(names, np.reshape(self._addresses, (len(names), -1)), strict=True):
-            table[name] = addresses
+        self._names, self._same_tensors = names, _guard(*tensors)
+        self.lengths, self.moved = [tensor.nbytes for tensor in tensors], False
+        self._point_at([*map(_address, tensors)])
 
         grads = [_expected_grad(row) for row in rows]
         self._same_grads, self._same_grad = _guard(*grads), [*map(_guard, grads)]
@@ -107,6 +107,11 @@ class FusedRows:
             tensors += map(getter, states)
         return [*map(local, tensors)] if self._sharded else tensors
 
+    def _point_at(self, addresses: list[int]) -> None:
+        self.addresses, count = addresses, len(self.params)
+        for row, name in enumerate(self._names):
+            self._batch.table[name] = addresses[row * count : (row + 1) * count]
+
     def set_number(self, name: str, per_group: Sequence[Any]) -> None:
         if name in self._by_address:
             values: Any = [_address(x) if is_resident(x) else 0 for x in per_group]
@@ -124,8 +129,15 @@ class FusedRows:
             tensors = self._gather(states)
         except (KeyError, TypeError):
             return False
-        if not self._same_tensors(*tensors) or [*map(_address, tensors)] != self._addresses:
+        if not self._same_tensors(*tensors):
             return False
+        if (addresses := [*map(_address, tensors)]) != self.addresses:  # as offloading does at every step
+            if not all(
+                _is_backed(t) for t, new, old in zip(tensors, addresses, self.addresses, strict=True) if new != old
+            ):
+                return False
+            self._point_at(addresses)
+            self.moved = True
 
         grads = all_grads if len(all_grads) == len(self.params) else [*map(all_grads.__getitem__, self._positions)]
         if self._sharded:
@@ -174,7 +186,7 @@ class FusedRows:
         if self._present != 1:
             self._sums.zero_()
         self._norm_batch.run()
-        return torch.as_tensor(self._sums.numpy().sum()) if self._sums.is_cpu else self._sums.sum()
+        return torch.as_tensor(self._sums.numpy().sum(), device="cpu") if self._sums.is_cpu else self._sums.sum()
 
     def run(self, grad_factor: Tensor | None) -> None:
         if grad_factor is not None:
@@ -183,9 +195,22 @@ class FusedRows:
             self._grad_factor.fill_(1.0)
         self._scaled = grad_factor is not None
         self._batch.run()
+        self.moved = False
         if self._first_run_is_special:
             self._batch.table["step"], self._first_run_is_special = 1, False
         torch.autograd.graph.increment_version(self._updated)
+
+
+def are_disjoint(batches: Sequence[FusedRows]) -> bool:
+    """Whether no two weights or state tensors overlap at their present addresses."""
+    starts, lengths = np.concatenate([[batch.addresses, batch.lengths] for batch in batches], axis=1)
+    starts, lengths = starts[lengths > 0], lengths[lengths > 0]
+    order = starts.argsort()
+    return bool((np.diff(starts[order]) >= lengths[order][:-1]).all())
+
+
+def _is_backed(dense: Tensor) -> bool:
+    return bool(dense.storage_offset() * dense.element_size() + dense.nbytes <= dense.untyped_storage().nbytes())
 
 
 def _placements(tensor: Tensor) -> Any:

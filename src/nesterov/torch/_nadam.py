@@ -103,6 +103,7 @@ class NAdamW(NAdam):
         fused: bool | None = None,
         **extras: Unpack[Extras],
     ) -> None:
+        self._refuse_unknown(extras)
         super().__init__(
             params, lr, betas, eps, weight_decay, foreach=foreach, maximize=maximize, capturable=capturable,
             differentiable=differentiable, fused=fused, **self._fixed_options, **extras,

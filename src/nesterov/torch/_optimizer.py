@@ -82,7 +82,8 @@ class FusedOptimizer(Optimizer):
     def _recipe(self, group: Group) -> Recipe:
         variant = group.get("variant") or self._default_variant
         rule = self._rule(group, variant=variant, scheduled=group.get("momentum_schedule") is not None)
-        return recipe_for(rule, group)
+        decouples = "decoupled_weight_decay" in self.defaults  # elsewhere torch ignores that key
+        return recipe_for(rule, group if decouples else {**group, "decoupled_weight_decay": False})
 
     def _options(self, group: Group) -> tuple[Any, ...]:
         switches = group.get("ema_decay") is None, group.get("max_grad_norm") is None
@@ -90,8 +91,7 @@ class FusedOptimizer(Optimizer):
 
     def _adopt(self, extras: Mapping[str, Any], fused: bool | None = None) -> None:
         """Finish `__init__`, once torch's has checked its own arguments and built the groups."""
-        if unknown := extras.keys() - DEFAULT_EXTRAS.keys():
-            raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {min(unknown)!r}")
+        self._refuse_unknown(extras)
         chosen = {key: value for key, value in extras.items() if value != DEFAULT_EXTRAS[key]}
         chosen.setdefault("variant", self._default_variant)
         if chosen["variant"] == self._default_variant == "torch":
@@ -107,6 +107,10 @@ class FusedOptimizer(Optimizer):
         self._check_correction()
         self._gate = Gate()
         self._reset()
+
+    def _refuse_unknown(self, extras: Mapping[str, Any]) -> None:
+        if unknown := extras.keys() - DEFAULT_EXTRAS.keys():
+            raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {min(unknown)!r}")
 
     def _reset(self) -> None:
         self._plan: Plan | None = None
@@ -143,8 +147,17 @@ class FusedOptimizer(Optimizer):
         if self._showing_average:
             raise RuntimeError("step() was called inside averaged_weights(), which would discard the update")
         loss = self._evaluate(closure)
+        self._gate.last_factor = None
         self._update()
+        for group in self.param_groups:
+            if "ema_decay" in group and not self._steps_in_backward:
+                self._average_idle()
+                break
         return loss
+
+    @_disable_dynamo
+    def _average_idle(self) -> None:
+        _weights.average_idle(self.param_groups, self.state, self._gate.last_factor)
 
     def _evaluate(self, closure: Callable[[], Any] | None) -> Any:
         if closure is None:

@@ -34,6 +34,8 @@ class PlainRow:
                 mu, mu_next = momenta(row.recipe.schedule, [row.state["step"]])
                 self._numbers.update(mu=mu[0], mu_next=mu_next[0])
             self._tensors = row.operands()
+            # torch's SGD starts afresh for each appearance of a parameter in its first step.
+            self._restarts = not row.started and "step" not in row.buffers and "momentum_buffer" in row.buffers
             self._touched: tuple[Tensor, ...] | None = None
             grad = placed_like(row.grad, row.param)
             arrays = [name for name in self._tensors if row.scope(name) != Scope.SCALAR]
@@ -51,6 +53,8 @@ class PlainRow:
     def run(self, grad_factor: Tensor | None) -> None:
         numbers = self._numbers if grad_factor is None else {**self._numbers, "grad_factor": grad_factor}
         with torch.set_grad_enabled(self._differentiable):
+            if self._restarts:
+                self._tensors["momentum_buffer"].zero_()
             if self._touched is None:
                 plain.run(self._program, self._tensors, numbers)
             else:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from nesterov.kernels.gpu import is_capturing
 from nesterov.kernels.graph import Operand
@@ -16,7 +17,7 @@ from nesterov.kernels.step import sum_of_squares
 from nesterov.rules import Hyper
 
 from . import _first_use, _routing, _state
-from ._fused import FusedRows, is_resident, norm_signature, signature
+from ._fused import FusedRows, are_disjoint, is_resident, norm_signature, signature
 from ._plain import PlainRow
 from ._recipe import Group, GroupReader, Recipe
 from ._row import Row, rows_of
@@ -94,9 +95,13 @@ class Plan:
             return False
         if self._idle and any(grads[position] is not None for position in self._idle):
             return False
+        moved = False
         for fused in self._fused:
             if not fused.stage(state, grads):
                 return False
+            moved |= fused.moved
+        if moved and not are_disjoint(self._fused):
+            return False
         return not self._plain or self._stage_plain(state, grads)
 
     def _trusts(self, operands: tuple[Operand, ...], recipe: Recipe, device: torch.device) -> bool:
@@ -183,7 +188,7 @@ def _divide(rows: list[Row], numbers: list[Any]) -> tuple[dict[Any, list[Row]], 
 
 
 def _may_return(row: Row) -> bool:
-    return row.param.requires_grad and _state.conforms(row) and not _state.state_fault(row)
+    return row.param.requires_grad and not is_lazy(row.param) and _state.conforms(row) and not _state.state_fault(row)
 
 
 def _residents(numbers: Sequence[Sequence[Any]]) -> list[Any]:

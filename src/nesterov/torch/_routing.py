@@ -13,6 +13,7 @@ from ._row import Row
 from ._views import is_sharded, local, real
 
 OVERLAP = "memory shared with another tensor of the optimizer"
+_ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 def obstacles(rows: Sequence[Row]) -> list[str | None]:
@@ -50,15 +51,12 @@ def obstacle(row: Row) -> str | None:
 
 def _is_plain_memory(tensor: Tensor) -> bool:
     return (
-        tensor.layout == torch.strided
+        (type(tensor) in _ORDINARY or not torch.overrides.has_torch_function_unary(tensor))
+        and tensor.layout == torch.strided
         and not (tensor.is_conj() or tensor.is_neg() or tensor.is_nested or tensor.is_meta)
-        and not (torch.overrides.has_torch_function_unary(tensor) and type(tensor) not in _ORDINARY)
         and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         and not (tensor._is_zerotensor() or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
     )
-
-
-_ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 def _extents(row: Row) -> Iterator[tuple[int, int, bool]]:
@@ -66,7 +64,7 @@ def _extents(row: Row) -> Iterator[tuple[int, int, bool]]:
     tensors = row.tensors() if row.grad is None else {**row.tensors(), "grad": row.grad}
     for name, tensor in tensors.items():
         tensor = local(tensor)
-        if tensor.numel() and _is_plain_memory(tensor):
+        if _is_plain_memory(tensor) and tensor.numel():
             reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
             if (tensor.storage_offset() + reach) * tensor.element_size() > tensor.untyped_storage().nbytes():
                 raise RuntimeError(f"cannot step parameter {row.position}: the storage of its {name} was freed")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from nesterov.kernels.buffers import MIN_QUANTIZED, Buffer
 from nesterov.kernels.graph import BLOCK, Scope
@@ -30,7 +31,7 @@ class Row:
     def __post_init__(self) -> None:
         weight_dtype = dtype_name(self.param.dtype.to_real())
         self.buffers = {}
-        if weight_dtype in _WEIGHT_DTYPES:
+        if weight_dtype in _WEIGHT_DTYPES and not is_lazy(self.param):
             quantizable = self.param.numel() >= MIN_QUANTIZED and whole_elements(self.param) >= BLOCK
             self.buffers = self.recipe.buffers.beside(weight_dtype, quantizable)
         elif self.grad is not None:

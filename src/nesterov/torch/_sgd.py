@@ -112,13 +112,14 @@ class NAG(SGD):
         maximize: bool = False,
         **extras: Unpack[Extras],
     ) -> None:
+        self._refuse_unknown(extras)
         super().__init__(params, lr, momentum, weight_decay=weight_decay, maximize=maximize, **extras)
 
     def _recipe(self, group: Group) -> Recipe:
         rule = super()._recipe(group).buffers.rule
         if rule.variant != "sutskever":
-            raise ValueError(f"NAG has only variant 'sutskever'; for {rule.variant!r} use SGD(nesterov=True)")
-        return recipe_for(rule, group, looks_ahead=bool(rule.moments))
+            raise ValueError(f"NAG has only variant 'sutskever'; for {rule.variant!r}, or its checkpoints, use SGD")
+        return recipe_for(rule, {**group, "decoupled_weight_decay": False}, looks_ahead=bool(rule.moments))
 
     def _evaluate(self, closure: Callable[[], Any] | None) -> Any:
         if closure is None:

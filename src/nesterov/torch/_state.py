@@ -28,8 +28,13 @@ def prepare(rows: Sequence[Row], state: MutableMapping[Tensor, Any]) -> None:
     for row in rows:
         if row.recipe.capturable and row.param.is_cpu and not torch.compiler.is_compiling():
             raise AssertionError("capturable=True needs parameters on an accelerator")  # torch's error type
+        row.started &= _has_moments(row)  # before a duplicate of it creates them
     for row in rows:
         complete(row, state)
+
+
+def _has_moments(row: Row) -> bool:
+    return all(row.state.get(moment.name) is not None for moment in row.recipe.buffers.rule.moments)
 
 
 def complete(row: Row, state: MutableMapping[Tensor, Any]) -> None:
@@ -81,8 +86,8 @@ def _codes_fault(row: Row, name: str) -> str | None:
     if row.state.get("block_shards") != block_shards(row.param):
         return (
             f"its 8-bit state was cut into blocks for another sharding ({row.state.get('block_shards')}) and "
-            "cannot be resharded. Resume with the original world size, save optimizer.stock_state_dict(), "
-            "and load that here"
+            "cannot be resharded. Resume with the original world size, and save optimizer.stock_state_dict(), "
+            "or state_dict() after setting each group's state_dtype to torch.float32"
         )
     scales = row.state.get(storage.scale_name(name))
     expected = local(new_scales(row.param))
@@ -125,7 +130,8 @@ def _counter_device(row: Row) -> torch.device:
 def conform(row: Row) -> None:
     """Create the buffers that are missing, and convert those of another dtype or device."""
     state, moments = row.state, {moment.name: moment for moment in row.recipe.buffers.rule.moments}
-    row.started &= all(state.get(name) is not None for name in moments)
+    row.started &= _has_moments(row)
+    _follow_layout(row)
     for name, buffer in row.buffers.items():
         if _holds(row, name, buffer):
             continue
@@ -179,13 +185,23 @@ def moment_values(param: Tensor, state: Mapping[str, Any], name: str, dtype: tor
     return values
 
 
-def unblock_if_reordered(row: Row) -> None:
-    """Decode 8-bit state that was cut for another memory layout, so that `conform` cuts it for this one."""
-    if row.order() != memory_order(real(local(row.param))):
-        for name in (moment.name for moment in row.recipe.buffers.rule.moments):
+def _follow_layout(row: Row) -> None:
+    """Lay the state out like the weight again, as after `model.to(memory_format=...)`, to stay on the kernel."""
+    weight = real(local(row.param))
+    order = memory_order(weight)
+    if row.order() != order:  # 8-bit blocks must be cut anew, which `conform` does once they are decoded
+        for name in (moment.name for moment in row.recipe.buffers.rule.moments if moment.name in row.state):
             row.state[name] = moment_values(row.param, row.state, name, torch.float32)
             row.state.pop(storage.scale_name(name), None)
         del row.state["block_order"]
+    if is_sharded(row.param) or row.recipe.differentiable or not weight.permute(order).is_contiguous():
+        return
+    for name, tensor in row.tensors().items():
+        # A view belongs to someone's larger buffer, and must be updated there.
+        is_own_array = row.scope(name) == Scope.ELEMENT and tensor._base is None and not tensor.is_sparse
+        if is_own_array and not real(tensor).permute(order).is_contiguous():
+            like = row.param if tensor.shape == row.param.shape else weight
+            tensor.data = torch.empty_like(like, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
 def _convert_moment(row: Row, moment: Moment, dtype: torch.dtype) -> None:

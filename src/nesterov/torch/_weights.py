@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nesterov.kernels import storage
+from nesterov.kernels import plain, storage
 from nesterov.kernels.plain import TorchOps
+from nesterov.kernels.step import average_only
 
 from . import _state
+from ._recipe import Group
 from ._row import Row
-from ._views import in_order
+from ._views import in_order, local, real
 
 
 @contextmanager
@@ -25,6 +27,18 @@ def restoring(params: Sequence[Tensor]) -> Iterator[None]:
         with torch.no_grad():
             for param, original in zip(params, originals, strict=True):
                 param.copy_(original)
+
+
+@torch.no_grad()
+def average_idle(groups: Sequence[Group], state: Mapping[Tensor, Any], grad_factor: Tensor | None) -> None:
+    """Update the averages that the step passed over for want of a gradient."""
+    gate = {} if grad_factor is None else {"grad_factor": grad_factor}
+    for group in groups:
+        for param in group["params"] if group.get("ema_decay") is not None else ():
+            if param.grad is None and "ema" in (held := state.get(param, {})):
+                stored = {"weight": param, **{name: held[name] for name in ("ema", "correction") if name in held}}
+                operands = {name: torch.atleast_1d(real(local(tensor))) for name, tensor in stored.items()}
+                plain.run(average_only, operands, {"ema_decay": group["ema_decay"], **gate})
 
 
 def _corrected(model: nn.Module, rows: Sequence[Row]) -> dict[str, Row]:

@@ -21,7 +21,7 @@ pytest.importorskip("triton")
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_byte_of_an_aligned_tile_moves_in_16_byte_accesses(capability):
     script = Path(__file__).with_name("compile_for_gpus.py")
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": str(script.parents[1])}
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     result = subprocess.run([sys.executable, script, str(capability)], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     bytes_read_and_written_per_element = json.loads(result.stdout)

@@ -65,7 +65,8 @@ class FusedRows:
         recipe, self.device = rows[0].recipe, rows[0].param.device
         self.params = [row.param for row in rows]
         self._positions = [row.position for row in rows]
-        self._groups = np.array([row.group for row in rows])
+        groups, self._group_of_row = np.unique([row.group for row in rows], return_inverse=True)
+        self._groups: list[int] = groups.tolist()
         self._sizes = [real(local(param)).numel() for param in self.params]
         self._sharded = any(map(is_sharded, self.params))
         self._schedule, self._norm_operands = recipe.schedule, norm_signature(operands)
@@ -113,14 +114,9 @@ class FusedRows:
             self._batch.table[name] = addresses[row * count : (row + 1) * count]
 
     def set_number(self, name: str, per_group: Sequence[Any]) -> None:
-        if name in self._by_address:
-            values: Any = [_address(x) if is_resident(x) else 0 for x in per_group]
-        elif len(per_group) == 1:
-            self._batch.table[name] = float(per_group[0])
-            return
-        else:
-            values = [*map(float, per_group)]
-        self._batch.table[name] = np.array(values)[self._groups]
+        read = _address if name in self._by_address else float
+        values = [*map(read, map(per_group.__getitem__, self._groups))]
+        self._batch.table[name] = values[0] if len(values) == 1 else np.array(values)[self._group_of_row]
 
     def stage(self, state: Mapping[Tensor, Any], all_grads: list[Any]) -> bool:
         """Point the kernel at this step's gradients. False means that the plan no longer holds."""

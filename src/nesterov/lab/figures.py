@@ -63,8 +63,8 @@ def rate_sensitivity(standings: list[Standing]) -> Figure:
 def reconstructions(originals: ArrayLike, standings: list[Standing]) -> Figure:
     """A row of images, and under it what each contestant's first seed made of them."""
     rows = {"Original": originals} | {label: each.runs[0].outputs for each, label, _ in _styled(standings)}
-    figure = Figure(figsize=(7.4, 0.72 * len(rows)), layout="constrained")
-    for axes, (label, images) in zip(figure.subplots(len(rows)), rows.items(), strict=True):
+    figure = Figure(figsize=(8, 0.8 * len(rows)))
+    for axes, (label, images) in zip(figure.subplots(len(rows), gridspec_kw={"hspace": 0}), rows.items(), strict=True):
         axes.set(xticks=[], yticks=[], frame_on=False)
         axes.set_ylabel(label, rotation=0, ha="right", va="center")
         if images is None:

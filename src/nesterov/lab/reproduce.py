@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     originals, _ = fetch(task.validation, torch.arange(shown))
     figures.loss_curves(standings).savefig(out / _CURVES, dpi=140)
-    figures.reconstructions(originals.numpy(), standings).savefig(out / _RECONSTRUCTIONS, dpi=110)
+    figures.reconstructions(originals.numpy(), standings).savefig(out / _RECONSTRUCTIONS, dpi=110, bbox_inches="tight")
     report.Report(experiment, standings).publish(out)
 
 

@@ -18,6 +18,7 @@ MODELS = {
     "100 LoRA matrices": shapes.lora(100),
     "ResNet-18": RESNET18,
     "held out: transformer of width 328": shapes.transformer(328, 3, 9001, 333),
+    "held out: 1,000 LoRA matrices": shapes.lora(1000, 200, 4),
 }
 WIDTHS = (128, 1024)  # of the perceptrons that are trained in a loop
 RANDOM = np.random.default_rng(0)

@@ -25,7 +25,7 @@ MODES = {
 class Reconstruction:
     """Three epochs of the paper's autoencoder."""
 
-    lr, batch, epochs = 2e-3, 128, 3
+    lr, batch, epochs = 7e-4, 128, 3  # at higher rates, seeds differ by more than any mode does
     model = Autoencoder
 
     def __init__(self, data):

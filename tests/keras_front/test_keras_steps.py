@@ -97,6 +97,7 @@ def test_16_bit_weights_get_float32_moments(dtype):
     ("optimizer", "options", "cause"),
     [
         (Nadam, {"variant": "flux"}, "unknown variant"),
+        (Nadam, {"momentum_schedule": lambda t: 1.5}, "must lie in"),
         (Nadam, {"momentum_schedule": 0.9}, "function of the step"),
         (Nadam, {"amsgrad": True}, "amsgrad"),
         (Adam, {"beta_2": 1.0}, "beta_2"),

@@ -177,3 +177,56 @@ def test_the_examples_learn(command, tmp_path, read_rows, example, loss_to_beat)
     command("compare", task, "--optimizers", "nadam(lr=0.01)", "--epochs", 1, "--seeds", 1, "--out", tmp_path)
     (row,) = read_rows(tmp_path / "results.csv")
     assert float(row["val_loss"]) < loss_to_beat
+
+
+def test_runs_do_not_continue_one_another_through_pretrained_weights(command, task_file, tmp_path, read_rows):
+    pretrained = "W = nn.Linear(4, 1).state_dict()\n\ndef model():\n    m = nn.Linear(4, 1)\n"
+    path = task_file("def model():\n", pretrained + "    m.load_state_dict(W, assign=True)\n    return m\n")
+    twins = "sgd(lr=0.05),sgd(lr=0.05, foreach=True)"
+    command("compare", path, "--optimizers", twins, "--seeds", "1", "--epochs", "1", "--out", tmp_path)
+    first, second = read_rows(tmp_path / "results.csv")
+    assert first["val_loss"] == second["val_loss"]
+
+
+def test_an_edited_optimizer_of_ones_own_is_not_resumed(command, task_file, tmp_path):
+    arguments = ["compare", task_file(), "--optimizers", "mine.Mine(lr=0.01)", *QUICK[2:], "--out", tmp_path / "out"]
+    for base, status in (("SGD", 0), ("Adamax", 1)):
+        (tmp_path / "mine.py").write_text(f"import torch\nclass Mine(torch.optim.{base}): pass")
+        printed = command(*arguments, status=status)
+        del sys.modules["mine"]
+    assert "the task's code was" in printed
+
+
+def test_a_model_that_a_configuration_file_changed_is_not_resumed(command, task_file, tmp_path):
+    path = task_file(
+        "nn.Linear(4, 8), nn.Linear(8,", "nn.Linear(4, n := len(open(__file__ + '.n').read())), nn.Linear(n,"
+    )
+    for width, status in ((3, 0), (5, 1)):
+        Path(f"{path}.n").write_text("x" * width)
+        printed = command("compare", path, *QUICK, "--out", tmp_path / "out", status=status)
+    assert "the model's shapes was" in printed
+
+
+def test_a_task_that_failed_in_its_first_run_can_be_mended_in_place(command, task_file, tmp_path):
+    failing = task_file("nn.MSELoss(), batch_size=8", "lambda a, b: (a - b).view(10).norm(), batch_size=10")
+    command("compare", failing, *QUICK, "--out", tmp_path / "out", status=1)
+    assert "optimizer = " in command("compare", task_file(), *QUICK, "--out", tmp_path / "out")
+
+
+def test_a_task_runs_as_a_script_would(command, task_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "elsewhere").mkdir()
+    task_file(
+        "import torch\n", "import argparse, os, torch; argparse.ArgumentParser().parse_args(); os.chdir('elsewhere')\n"
+    )
+    command("compare", "task.py", *QUICK, "--out", "out")
+    assert (tmp_path / "out" / "results.csv").exists()
+    assert ":1: SystemExit" in command("compare", task_file("import torch\n", "raise SystemExit\n"), status=1)
+
+
+def test_validation_uses_the_average_when_there_is_one(command, task_file, tmp_path, read_rows):
+    pair = "adam(lr=0.01),adam(lr=0.01, ema_decay=0.9)"
+    command("compare", task_file(), "--optimizers", pair, "--seeds", "1", "--epochs", "1", "--out", tmp_path)
+    first, second = read_rows(tmp_path / "results.csv")
+    assert first["train_loss"] == second["train_loss"]
+    assert first["val_loss"] != second["val_loss"]

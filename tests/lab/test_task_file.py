@@ -43,7 +43,7 @@ def test_an_error_in_mid_training_is_not_taken_for_divergence(command, task_file
 
 def digest(path):
     with open_task(path) as (_, source):
-        return source
+        return source()
 
 
 def test_a_file_saved_on_windows_is_the_same_task(task_file):

@@ -46,7 +46,8 @@ def test_a_checkpoint_of_two_processes_resumes_on_one(folder):
     torch.testing.assert_close(checks.whole(model), checks.whole(expected))
 
 
-def test_the_torchrun_example_trains_and_resumes(tmp_path):
+def test_the_torchrun_example_trains_and_resumes(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # two processes cannot share one GPU
     example = Path(__file__).parents[2] / "examples" / "fsdp.py"
 
     def run(processes):

@@ -10,7 +10,7 @@ from keras import ops
 
 from nesterov._limits import require_schedule
 from nesterov.rules import Array, Clock, Hyper, Rule, stages
-from nesterov.schedules import Schedule
+from nesterov.schedules import Schedule, checked_momentum
 
 from . import _tensorflow
 
@@ -32,6 +32,8 @@ class RuleOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     def __init__(self, variant: str, momentum_schedule: MomentumSchedule, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         require_schedule(momentum_schedule)
+        if momentum_schedule is not None:  # a compiled step cannot raise, so at least the first value is checked
+            checked_momentum(momentum_schedule, 1)
         self.variant, self.momentum_schedule = variant, momentum_schedule
         self._fused: Any = None
 

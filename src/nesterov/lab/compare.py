@@ -16,7 +16,9 @@ def run(arguments: argparse.Namespace) -> None:
     device = usable_device(arguments.device)
     name = arguments.task.stem
     out = arguments.out or Path("results", name)
+    started_in = Path.cwd()
     with open_task(arguments.task) as (task, source):
+        out = out if Path.cwd() == started_in else started_in / out  # the task may change directory
         lineup = parse_lineup(arguments.optimizers, PRESETS)
         trainer = Trainer(task, arguments.epochs, device)
         experiment = Experiment(name, source, trainer, lineup, arguments.trials, arguments.seeds)

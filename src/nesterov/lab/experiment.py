@@ -1,7 +1,7 @@
 """Tunes every contestant with the same budget, then runs each at its best rate on fresh seeds."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -21,14 +21,15 @@ from nesterov.lab.trainer import Trainer, seed_everything
 
 # Final runs count their seeds from 1, so none of them was seen in tuning.
 TUNING_SEED = 0
+_MANIFEST = "experiment.json"
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """`source` identifies the code behind the task, which the task itself cannot show."""
+    """`source` identifies the code behind the task and the optimizers. It is called once they have all run."""
 
     name: str
-    source: str
+    source: Callable[[], str]
     trainer: Trainer
     lineup: list[Contestant]
     trials: int
@@ -47,7 +48,13 @@ class Experiment:
             while job := self._next_job(store, records):
                 progress.begin(job, _finished_runs(records))
                 train = partial(self.trainer.train, contestants[job.label], seed=job.seed, advance=progress.advance)
-                progress.end(job, store.perform(job, train))
+                try:
+                    progress.end(job, store.perform(job, train))
+                except LabError:
+                    if not _finished_runs(self._records(store)):  # nothing can mix, so a mended task may start here
+                        store.forget_manifest()
+                        (out / _MANIFEST).unlink(missing_ok=True)
+                    raise
                 records = self._records(store)
         return [Standing(contestant, records[contestant.label]) for contestant in self.lineup]
 
@@ -75,7 +82,7 @@ class Experiment:
         return [Job(contestant.label, "final", seed, seed, (lr, lr)) for seed in seeds if seed not in record.finals]
 
     def _open(self, out: Path, outputs: Sequence[str], storage: str | None) -> Store:
-        manifest, file = self._manifest(), out / "experiment.json"
+        manifest, file = self._manifest(), out / _MANIFEST
         if file.exists():
             try:
                 manifest.check_continues(json.loads(file.read_bytes()), str(out), "Choose another --out.")
@@ -93,7 +100,8 @@ class Experiment:
         seed_everything(0)  # A Dataset may augment its items at random.
         settings = {
             "task": self.name,
-            "the task's code": self.source,
+            "the task's code": self.source(),
+            "the model's shapes": self.trainer.shapes_digest(),
             "the task's data": fingerprint(self.trainer.task),
             "batch size": self.trainer.task.batch_size,
             "epochs": self.trainer.epochs,

@@ -46,7 +46,7 @@ def read(path: Path) -> Images:
     """The training images in an IDX file, in Keras's `mnist.npz`, or in a folder that holds either."""
     file = _find(path) if path.is_dir() else path
     try:
-        return _read_npz(file) if file.suffix == ".npz" else _read_idx(file)
+        return _read_npz(file) if file.suffix.lower() == ".npz" else _read_idx(file)
     except (OSError, EOFError, ValueError, MemoryError, zlib.error, zipfile.BadZipFile) as error:
         raise LabError(f"cannot read {file}: {getattr(error, 'strerror', None) or error}") from error
 
@@ -63,7 +63,7 @@ def _find(root: Path) -> Path:
 
 
 def _read_idx(file: Path) -> Images:
-    with gzip.open(file) if file.suffix == ".gz" else file.open("rb") as stream:
+    with gzip.open(file) if file.suffix.lower() == ".gz" else file.open("rb") as stream:
         header = stream.read(_IDX_HEADER.size)
         if len(header) < _IDX_HEADER.size:
             raise ValueError("it is too short to be an IDX file")

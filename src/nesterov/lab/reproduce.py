@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
     shown = min(_DIGITS_SHOWN, count(task.validation))
     trainer = Trainer(task, arguments.epochs, device, kept_outputs=shown)
     trials = (arguments.trials or DEFAULT_TRIALS) if arguments.tune else 0
-    experiment = Experiment("autoencoder", paper.REVISION, trainer, lineup, trials, arguments.seeds)
+    experiment = Experiment("autoencoder", lambda: paper.REVISION, trainer, lineup, trials, arguments.seeds)
     out = arguments.out
     standings = experiment.conduct(out, (*report.FILES, _CURVES, _RECONSTRUCTIONS), arguments.storage)
 

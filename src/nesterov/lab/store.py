@@ -44,6 +44,9 @@ class Store:
             manifest.check_continues(stored, "the storage", "Choose another --storage or --out.")
         root.set_user_attr("manifest", asdict(manifest))
 
+    def forget_manifest(self) -> None:
+        self._study().set_user_attr("manifest", None)
+
     def record(self, label: str) -> Record:
         return Record(self._finished(label, "tuning"), self._finished(label, "final"))
 

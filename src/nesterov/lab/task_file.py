@@ -5,7 +5,7 @@ import runpy
 import sys
 import traceback
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,12 +15,16 @@ from nesterov.lab.trainer import seed_everything
 
 
 @contextmanager
-def open_task(path: Path) -> Iterator[tuple[Task, str]]:
-    """Yield the file's task and a digest of its code. Errors inside the block are traced to the file."""
+def open_task(path: Path) -> Iterator[tuple[Task, Callable[[], str]]]:
+    """Yield the file's task, and a function that digests the code imported so far.
+
+    Errors inside the block are traced to the file.
+    """
     if not path.is_file() or path.suffix != ".py":
         raise LabError(f"{path} is not a Python file")
-    # As under `python TASK.py`, the task can import the modules beside it.
-    folder = str(path.resolve().parent)
+    # As under `python TASK.py`, the task can import the modules beside it, and is given no arguments.
+    absolute, arguments = path.resolve(), sys.argv
+    folder, sys.argv = str(absolute.parent), [str(path)]
     sys.path.insert(0, folder)
     try:
         # A random split made by the file must come out the same when the command resumes.
@@ -28,13 +32,14 @@ def open_task(path: Path) -> Iterator[tuple[Task, str]]:
         task = runpy.run_path(str(path), run_name=path.stem + "_task").get("task")
         if not isinstance(task, Task):
             raise TaskError("it must assign a nesterov.lab.task.Task to the name `task`")
-        yield task, _digest([path, *_imported_from(Path(folder))])
-    except Exception as error:
+        yield task, lambda: _digest([absolute, *_imported_from(Path(folder))])
+    except (Exception, SystemExit) as error:
         if explanation := _explain(error, path):
             raise LabError(explanation) from error
         raise
     finally:
         sys.path.remove(folder)
+        sys.argv = arguments
 
 
 def _imported_from(folder: Path) -> list[Path]:
@@ -52,7 +57,7 @@ def _digest(files: list[Path]) -> str:
     return hashlib.sha256(b"\n".join(lines)).hexdigest()[:12]
 
 
-def _explain(error: Exception, path: Path) -> str | None:
+def _explain(error: BaseException, path: Path) -> str | None:
     """The error with the place of its cause, or None if the task is not to blame."""
     if isinstance(error, SyntaxError):
         return f"{error.filename}:{error.lineno}: {error.msg}\n    {(error.text or '').strip()}"

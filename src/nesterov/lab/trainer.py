@@ -1,24 +1,27 @@
 """The training loop that every command shares."""
 
+import hashlib
 import math
 import platform
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from nesterov.lab.contestants import Contestant, Stepper
 from nesterov.lab.errors import LabError, TaskError
 from nesterov.lab.runs import Epoch, Run
 from nesterov.lab.task import Examples, Task, count, fetch
-from nesterov.torch import EGD
+from nesterov.torch import EGD, FusedOptimizer
 
 # Reading a loss makes an accelerator wait, so divergence and progress are looked at only this often.
 _STEPS_BETWEEN_CHECKS = 32
@@ -75,7 +78,8 @@ class Trainer:
                     total += _finite(self._descend(model, optimizer, stretch))
                     advance(len(stretch) / len(batches) / self.epochs)
                 steps, seconds = steps + len(batches), seconds + time.perf_counter() - start
-                val_loss = _finite(self._validate(model))
+                with _final_weights(optimizer):
+                    val_loss = _finite(self._validate(model))
                 epochs.append(Epoch(steps, seconds, total / size, val_loss))
         except Exception as error:
             # Some losses and optimizers raise on overflow where others return NaN.
@@ -88,7 +92,7 @@ class Trainer:
     def check_task(self) -> None:
         """Try the model and the loss on one batch, so that a mistake shows before any run starts."""
         model = self._model(seed=0)
-        if {id(weights) for weights in model.parameters()} & set(map(id, self._model(seed=0).parameters())):
+        if _stateful_parts(model) & _stateful_parts(self._model(seed=0)):
             raise TaskError("model() must build a new model on each call, or one run would continue another")
         for name, examples in (("train", self.task.train), ("validation", self.task.validation)):
             inputs, targets = self._batch(examples, self._first(examples))
@@ -102,6 +106,11 @@ class Trainer:
                 raise TaskError(f"the {name} loss is {loss.item()} before any training; look for NaN in the data")
             with _blaming("the backward pass"):
                 loss.backward()
+
+    def shapes_digest(self) -> str:
+        """Shows a change of architecture that came from outside the code, such as a configuration file."""
+        shapes = [tuple(weights.shape) for weights in filterfalse(is_lazy, self._model(seed=0).parameters())]
+        return hashlib.sha256(repr(shapes).encode()).hexdigest()[:12]
 
     def warm_up(self, contestant: Contestant) -> None:
         """Take one step, which checks the contestant's options and keeps compilation out of the timings."""
@@ -118,6 +127,12 @@ class Trainer:
             model = self.task.model()
         if not isinstance(model, nn.Module):
             raise TaskError(f"model() must return a torch.nn.Module, not {type(model).__name__}")
+        # New tensors may still lie on old memory, as pretrained weights do, and a run would write to it.
+        for weights in filterfalse(is_lazy, model.parameters()):
+            weights.data = weights.data.clone()
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer if is_lazy(buffer) else buffer.clone())
         return model.to(self.device)
 
     def _descend(self, model: nn.Module, optimizer: Stepper, batches: Iterable[Tensor]) -> float:
@@ -176,6 +191,17 @@ def _blaming(culprit: str) -> Iterator[None]:
         yield
     except Exception as error:
         raise TaskError(f"{culprit}: {type(error).__name__}: {error}") from error
+
+
+def _stateful_parts(model: nn.Module) -> set[object]:
+    return {*model.parameters(), *(module for module in model.modules() if any(True for _ in module.buffers(False)))}
+
+
+def _final_weights(optimizer: Stepper) -> AbstractContextManager[None]:
+    """Whoever asks for an average would evaluate it."""
+    if isinstance(optimizer, FusedOptimizer) and optimizer.defaults.get("ema_decay") is not None:
+        return optimizer.averaged_weights()
+    return nullcontext()
 
 
 def _kind(tensor: Tensor) -> str:

@@ -37,6 +37,8 @@ class Optimizer:
         weights = self._keyed(params)
         if not weights:
             raise ValueError("there are no weights to optimize")
+        if len(set(map(str, weights))) < len(weights):
+            raise ValueError("two weights have names that read the same, so their saved state would collide")
 
         self._program, self._schedule, self._numbers = program, schedule, np.array(hyper)
         buffers = Buffers(program.rule, always_count=True)

@@ -73,7 +73,7 @@ class _Method:
         constraints: Any = (),
         callback: Callable[..., Any] | None = None,
         tol: float = 1e-5,
-        maxiter: int = 15_000,
+        maxiter: int | None = None,
     ) -> Any:
         from scipy.optimize import OptimizeResult
 
@@ -88,7 +88,7 @@ class _Method:
         optimizer = self.optimizer(x, **self.settings)
         notify = _notifier(callback, problem)
 
-        stopped = False
+        stopped, maxiter = False, 15_000 if maxiter is None else maxiter
         for steps in count():
             # NAG has a gradient only at the point ahead, so that is the point which is judged and returned.
             point = problem.project(optimizer.point_ahead() if isinstance(optimizer, NAG) and not stopped else x)

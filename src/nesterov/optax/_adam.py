@@ -111,6 +111,7 @@ def nadam(
     eps_root: Array = 0.0,
     mu_dtype: Any = None,
     *,
+    nesterov: bool = True,
     variant: str = "optax",
     momentum_schedule: MomentumSchedule = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -127,7 +128,7 @@ def nadam(
     -1.056
     """
     return adam(
-        learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=True, variant=variant,
+        learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, variant=variant,
         momentum_schedule=momentum_schedule,
     )  # fmt: skip
 
@@ -142,6 +143,7 @@ def nadamw(
     weight_decay: optax.ScalarOrSchedule = 1e-4,
     mask: Any = None,
     *,
+    nesterov: bool = True,
     variant: str = "optax",
     momentum_schedule: MomentumSchedule = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -157,7 +159,7 @@ def nadamw(
     -1.9
     """
     return adamw(
-        learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask, nesterov=True, variant=variant,
+        learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask, nesterov=nesterov, variant=variant,
         momentum_schedule=momentum_schedule,
     )  # fmt: skip
 

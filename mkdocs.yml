@@ -5,6 +5,8 @@ theme:
 validation:
   omitted_files: warn
   anchors: warn
+markdown_extensions:
+  - pymdownx.superfences
 plugins:
   - search
   - mkdocstrings:

@@ -3,8 +3,9 @@
 Any such function serves as `momentum_schedule=`. The ones built here also accept arrays of steps, so they
 run on a GPU or under `jax.jit`, and a checkpoint stores them as plain data.
 
->>> [sutskever(0.8)(t) for t in (1, 250, 500)]
-[0.5, 0.75, 0.8]
+Examples:
+    >>> [sutskever(0.8)(t) for t in (1, 250, 500)]
+    [0.5, 0.75, 0.8]
 """
 
 from collections.abc import Callable

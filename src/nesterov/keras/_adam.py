@@ -51,10 +51,11 @@ class Adam(TwoMomentOptimizer):
     `variant` is "keras" (as above), or "torch", "optax" or "paper" (ε is added after the bias correction).
     `momentum_schedule` maps the step t = 1, 2, ..., as a tensor, to μ_t.
 
-    >>> weight = keras.Variable([0.0])
-    >>> Adam(0.1).apply([keras.ops.ones(1)], [weight])
-    >>> round(weight.numpy().item(), 3)
-    -0.1
+    Examples:
+        >>> weight = keras.Variable([0.0])
+        >>> Adam(0.1).apply([keras.ops.ones(1)], [weight])
+        >>> round(weight.numpy().item(), 3)
+        -0.1
     """
 
     _settings = (*TwoMomentOptimizer._settings, "amsgrad")
@@ -83,10 +84,11 @@ class AdamW(Adam):
 
         θ −= α·λ·θ + `Adam`'s step
 
-    >>> weight = keras.Variable([1.0])
-    >>> AdamW(0.1, weight_decay=0.5).apply([keras.ops.ones(1)], [weight])
-    >>> round(weight.numpy().item(), 3)
-    0.85
+    Examples:
+        >>> weight = keras.Variable([1.0])
+        >>> AdamW(0.1, weight_decay=0.5).apply([keras.ops.ones(1)], [weight])
+        >>> round(weight.numpy().item(), 3)
+        0.85
     """
 
     def __init__(
@@ -112,10 +114,11 @@ class Adamax(TwoMomentOptimizer):
 
     `variant` is "keras" (as above), or "torch" or "optax" (ε is added to |g|).
 
-    >>> weight = keras.Variable([0.0])
-    >>> Adamax(0.1).apply([keras.ops.ones(1)], [weight])
-    >>> round(weight.numpy().item(), 3)
-    -0.1
+    Examples:
+        >>> weight = keras.Variable([0.0])
+        >>> Adamax(0.1).apply([keras.ops.ones(1)], [weight])
+        >>> round(weight.numpy().item(), 3)
+        -0.1
     """
 
     def _make_rule(self) -> rules.Rule:
@@ -132,10 +135,11 @@ class Nadam(TwoMomentOptimizer):
     `variant` is "keras" (μ_t = β·(1 − ½·0.96^t)), "torch", "optax", "paper" or "algoperf". docs/which-nadam.md
     tells them apart.
 
-    >>> weight = keras.Variable([0.0])
-    >>> Nadam(1.0).apply([keras.ops.ones(1)], [weight])
-    >>> round(weight.numpy().item(), 3)
-    -1.063
+    Examples:
+        >>> weight = keras.Variable([0.0])
+        >>> Nadam(1.0).apply([keras.ops.ones(1)], [weight])
+        >>> round(weight.numpy().item(), 3)
+        -1.063
     """
 
     def _make_rule(self) -> rules.Rule:
@@ -148,10 +152,11 @@ class Nadamax(TwoMomentOptimizer):
 
         u = max(ν·u, |g|)        θ −= α · N / (u + ε)
 
-    >>> weight = keras.Variable([0.0])
-    >>> Nadamax(1.0, variant="paper").apply([keras.ops.ones(1)], [weight])
-    >>> round(weight.numpy().item(), 3)
-    -1.474
+    Examples:
+        >>> weight = keras.Variable([0.0])
+        >>> Nadamax(1.0, variant="paper").apply([keras.ops.ones(1)], [weight])
+        >>> round(weight.numpy().item(), 3)
+        -1.474
     """
 
     def _make_rule(self) -> rules.Rule:

@@ -20,10 +20,11 @@ class SGD(RuleOptimizer):
     `variant` is "keras" (as above), "sutskever" (the last μ is the next step's), "torch" or "optax" (α is
     outside v) or "paper" (v is a bias-corrected mean).
 
-    >>> weight = keras.Variable([0.0])
-    >>> SGD(0.1, momentum=0.9, nesterov=True).apply([keras.ops.ones(1)], [weight])
-    >>> round(weight.numpy().item(), 3)
-    -0.19
+    Examples:
+        >>> weight = keras.Variable([0.0])
+        >>> SGD(0.1, momentum=0.9, nesterov=True).apply([keras.ops.ones(1)], [weight])
+        >>> round(weight.numpy().item(), 3)
+        -0.19
     """
 
     _settings = ("momentum", "nesterov")
@@ -62,10 +63,11 @@ class RMSprop(RuleOptimizer):
     `variant` is "keras" or "optax" (as above), "torch" (ε is outside the root, and α outside b) or "paper"
     (ε is outside the root, n is divided by 1 − ν^t, and there is no momentum).
 
-    >>> weight = keras.Variable([0.0])
-    >>> RMSprop(0.1, variant="paper").apply([keras.ops.ones(1)], [weight])
-    >>> round(weight.numpy().item(), 3)
-    -0.1
+    Examples:
+        >>> weight = keras.Variable([0.0])
+        >>> RMSprop(0.1, variant="paper").apply([keras.ops.ones(1)], [weight])
+        >>> round(weight.numpy().item(), 3)
+        -0.1
     """
 
     _settings = ("rho", "momentum", "epsilon", "centered")

@@ -28,10 +28,11 @@ class Adam(Optimizer):
     `variant` is "torch" or "paper" (as above), "keras" (ε is added before the bias correction) or "optax"
     (`amsgrad` takes its maximum after the bias correction).
 
-    >>> weight = np.zeros(1)
-    >>> Adam(weight, lr=0.1).step(np.ones(1))
-    >>> weight.round(5)
-    array([-0.1])
+    Examples:
+        >>> weight = np.zeros(1)
+        >>> Adam(weight, lr=0.1).step(np.ones(1))
+        >>> weight.round(5)
+        array([-0.1])
     """
 
     def __init__(
@@ -58,10 +59,11 @@ class AdamW(Adam):
 
         θ −= α·λ·θ + Adam's step
 
-    >>> weight = np.ones(1)
-    >>> AdamW(weight, lr=0.1, weight_decay=0.5).step(np.ones(1))
-    >>> weight.round(5)
-    array([0.85])
+    Examples:
+        >>> weight = np.ones(1)
+        >>> AdamW(weight, lr=0.1, weight_decay=0.5).step(np.ones(1))
+        >>> weight.round(5)
+        array([0.85])
     """
 
     def __init__(
@@ -90,10 +92,11 @@ class Adamax(Optimizer):
 
     `variant` is "torch" or "optax" (as above) or "keras" (ε is added to u when dividing).
 
-    >>> weight = np.zeros(1)
-    >>> Adamax(weight, lr=0.1).step(np.ones(1))
-    >>> weight.round(5)
-    array([-0.1])
+    Examples:
+        >>> weight = np.zeros(1)
+        >>> Adamax(weight, lr=0.1).step(np.ones(1))
+        >>> weight.round(5)
+        array([-0.1])
     """
 
     def __init__(
@@ -121,10 +124,11 @@ class NAdam(Optimizer):
 
     `variant` is "torch", "keras", "optax", "paper" or "algoperf". docs/which-nadam.md tells them apart.
 
-    >>> weight = np.zeros(1)
-    >>> NAdam(weight, lr=1.0, variant="paper").step(np.ones(1))
-    >>> weight.round(5)
-    array([-1.47442])
+    Examples:
+        >>> weight = np.zeros(1)
+        >>> NAdam(weight, lr=1.0, variant="paper").step(np.ones(1))
+        >>> weight.round(5)
+        array([-1.47442])
     """
 
     _family: ClassVar[type[rules.Adam | rules.Adamax]] = rules.Adam
@@ -155,10 +159,11 @@ class NAdamW(NAdam):
 
         θ −= α·λ·θ + α · (β·m + (1 − β)·g) / (1 − β^t) / (√(n / (1 − ν^t)) + ε)
 
-    >>> weight = np.zeros(1)
-    >>> NAdamW(weight, lr=1.0).step(np.ones(1))
-    >>> weight.round(5)
-    array([-1.9])
+    Examples:
+        >>> weight = np.zeros(1)
+        >>> NAdamW(weight, lr=1.0).step(np.ones(1))
+        >>> weight.round(5)
+        array([-1.9])
     """
 
     def __init__(
@@ -184,10 +189,11 @@ class NAdamax(NAdam):
 
         u = max(ν·u, |g|)        θ −= α · N / (u + ε)
 
-    >>> weight = np.zeros(1)
-    >>> NAdamax(weight, lr=1.0, variant="paper").step(np.ones(1))
-    >>> weight.round(5)
-    array([-1.47368])
+    Examples:
+        >>> weight = np.zeros(1)
+        >>> NAdamax(weight, lr=1.0, variant="paper").step(np.ones(1))
+        >>> weight.round(5)
+        array([-1.47368])
     """
 
     _family = rules.Adamax
@@ -201,10 +207,11 @@ class RMSprop(Optimizer):
     `variant` is "torch" (as above), "keras" or "optax" (ε is under the root, and α is inside b) or "paper"
     (n is divided by 1 − ν^t, and there is no momentum).
 
-    >>> weight = np.zeros(1)
-    >>> RMSprop(weight, lr=0.1, variant="paper").step(np.ones(1))
-    >>> weight.round(5)
-    array([-0.1])
+    Examples:
+        >>> weight = np.zeros(1)
+        >>> RMSprop(weight, lr=0.1, variant="paper").step(np.ones(1))
+        >>> weight.round(5)
+        array([-0.1])
     """
 
     def __init__(

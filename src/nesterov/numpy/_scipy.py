@@ -40,12 +40,13 @@ def scipy_method(optimizer: Callable[..., Optimizer], **settings: Any) -> Callab
     Each step is projected onto the bounds. The result has `success` only if no component of the projected
     gradient at the returned point exceeds `tol`. Without `jac`, gradients are forward differences.
 
-    >>> from scipy.optimize import minimize
-    >>> from nesterov.numpy import SGD
-    >>> method = scipy_method(SGD, lr=0.1, momentum=0.5, nesterov=True)
-    >>> result = minimize(lambda x: (x - 3) @ (x - 3), [0, 0], method=method, bounds=[(0, 1), (0, None)])
-    >>> result.success, result.x.round(3)
-    (True, array([1., 3.]))
+    Examples:
+        >>> from scipy.optimize import minimize
+        >>> from nesterov.numpy import SGD
+        >>> method = scipy_method(SGD, lr=0.1, momentum=0.5, nesterov=True)
+        >>> result = minimize(lambda x: (x - 3) @ (x - 3), [0, 0], method=method, bounds=[(0, 1), (0, None)])
+        >>> result.success, result.x.round(3)
+        (True, array([1., 3.]))
     """
     with requiring("scipy"):
         import scipy.optimize  # noqa: F401

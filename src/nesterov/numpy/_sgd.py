@@ -22,10 +22,11 @@ class SGD(Optimizer):
     `variant` is "torch" or "optax" (as above), "keras" or "sutskever" (α is inside b) or "paper" (b is a
     bias-corrected mean).
 
-    >>> weight = np.zeros(1)
-    >>> SGD(weight, lr=0.1, momentum=0.9, nesterov=True).step(np.ones(1))
-    >>> weight
-    array([-0.19])
+    Examples:
+        >>> weight = np.zeros(1)
+        >>> SGD(weight, lr=0.1, momentum=0.9, nesterov=True).step(np.ones(1))
+        >>> weight
+        array([-0.19])
     """
 
     def __init__(
@@ -60,12 +61,13 @@ class NAG(Optimizer):
 
     `step` takes the function ∇f, because the gradient is not taken at the weights.
 
-    >>> weight = np.ones(1)
-    >>> optimizer = NAG(weight, lr=0.1, momentum=0.9)
-    >>> for _ in range(2):
-    ...     optimizer.step(lambda x: x)  # the gradient of x² / 2
-    >>> weight
-    array([0.729])
+    Examples:
+        >>> weight = np.ones(1)
+        >>> optimizer = NAG(weight, lr=0.1, momentum=0.9)
+        >>> for _ in range(2):
+        ...     optimizer.step(lambda x: x)  # the gradient of x² / 2
+        >>> weight
+        array([0.729])
     """
 
     def __init__(

@@ -62,10 +62,11 @@ def adam(
     `variant` is "optax", "torch" or "paper" (as above) or "keras" (ε is added before the bias correction).
     `momentum_schedule` maps the step t = 1, 2, ..., as a JAX array, to μ_t.
 
-    >>> optimizer = adam(0.1)
-    >>> update, _ = optimizer.update(1.0, optimizer.init(0.0))
-    >>> round(float(update), 3)
-    -0.1
+    Examples:
+        >>> optimizer = adam(0.1)
+        >>> update, _ = optimizer.update(1.0, optimizer.init(0.0))
+        >>> round(float(update), 3)
+        -0.1
     """
     rule = _adam_rule(eps_root, nesterov, variant, momentum_schedule)
     direction = _scale_by(rule, b1, b2, eps, momentum_schedule, mu_dtype)
@@ -90,10 +91,11 @@ def adamw(
 
         θ −= α·λ·θ + `adam`'s step
 
-    >>> optimizer = adamw(0.1, weight_decay=0.5)
-    >>> update, _ = optimizer.update(1.0, optimizer.init(1.0), 1.0)
-    >>> round(float(update), 3)
-    -0.15
+    Examples:
+        >>> optimizer = adamw(0.1, weight_decay=0.5)
+        >>> update, _ = optimizer.update(1.0, optimizer.init(1.0), 1.0)
+        >>> round(float(update), 3)
+        -0.15
     """
     rule = _adam_rule(eps_root, nesterov, variant, momentum_schedule)
     return optax.chain(
@@ -122,10 +124,11 @@ def nadam(
 
     `variant` is "optax" (μ_t = β), "torch", "keras", "paper" or "algoperf". docs/which-nadam.md tells them apart.
 
-    >>> optimizer = nadam(1.0, variant="torch")
-    >>> update, _ = optimizer.update(1.0, optimizer.init(0.0))
-    >>> round(float(update), 3)
-    -1.056
+    Examples:
+        >>> optimizer = nadam(1.0, variant="torch")
+        >>> update, _ = optimizer.update(1.0, optimizer.init(0.0))
+        >>> round(float(update), 3)
+        -1.056
     """
     return adam(
         learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, variant=variant,
@@ -153,10 +156,11 @@ def nadamw(
 
     The NAdamW of AlgoPerf (Dahl et al., 2023) and timm is `variant="algoperf"`.
 
-    >>> optimizer = nadamw(1.0, variant="algoperf")
-    >>> update, _ = optimizer.update(1.0, optimizer.init(0.0), 0.0)
-    >>> round(float(update), 3)
-    -1.9
+    Examples:
+        >>> optimizer = nadamw(1.0, variant="algoperf")
+        >>> update, _ = optimizer.update(1.0, optimizer.init(0.0), 0.0)
+        >>> round(float(update), 3)
+        -1.9
     """
     return adamw(
         learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask, nesterov=nesterov, variant=variant,
@@ -180,10 +184,11 @@ def adamax(
 
     `variant` is "optax" or "torch" (as above) or "keras" (ε is added to u when dividing).
 
-    >>> optimizer = adamax(0.1)
-    >>> update, _ = optimizer.update(1.0, optimizer.init(0.0))
-    >>> round(float(update), 3)
-    -0.1
+    Examples:
+        >>> optimizer = adamax(0.1)
+        >>> update, _ = optimizer.update(1.0, optimizer.init(0.0))
+        >>> round(float(update), 3)
+        -0.1
     """
     rule = rules.Adamax(nesterov=nesterov, variant=variant, scheduled=momentum_schedule is not None)
     return optax.chain(_scale_by(rule, b1, b2, eps, momentum_schedule), optax.scale_by_learning_rate(learning_rate))
@@ -202,9 +207,10 @@ def nadamax(
 
         u = max(ν·u, |g|)        θ −= α · N / (u + ε)
 
-    >>> optimizer = nadamax(1.0)
-    >>> update, _ = optimizer.update(1.0, optimizer.init(0.0))
-    >>> round(float(update), 3)
-    -1.474
+    Examples:
+        >>> optimizer = nadamax(1.0)
+        >>> update, _ = optimizer.update(1.0, optimizer.init(0.0))
+        >>> round(float(update), 3)
+        -1.474
     """
     return adamax(learning_rate, b1, b2, eps, nesterov=True, variant=variant, momentum_schedule=momentum_schedule)

@@ -54,10 +54,11 @@ def sgd(
     `variant` is "optax" or "torch" (as above), "keras" or "sutskever" (α is inside b) or "paper" (b is a
     bias-corrected mean).
 
-    >>> optimizer = sgd(0.1, momentum=0.9, nesterov=True)
-    >>> update, _ = optimizer.update(1.0, optimizer.init(0.0))
-    >>> round(float(update), 3)
-    -0.19
+    Examples:
+        >>> optimizer = sgd(0.1, momentum=0.9, nesterov=True)
+        >>> update, _ = optimizer.update(1.0, optimizer.init(0.0))
+        >>> round(float(update), 3)
+        -0.19
     """
     trace = _trace(momentum, nesterov, variant, momentum_schedule, accumulator_dtype)
     rate = optax.scale_by_learning_rate(learning_rate)
@@ -85,10 +86,11 @@ def rmsprop(
     `variant` is "optax" or "keras" (as above), "torch" (ε is outside the root, and α outside b) or "paper"
     (ε is outside the root, n is divided by 1 − ν^t, and there is no momentum). `eps_in_sqrt` overrides it.
 
-    >>> optimizer = rmsprop(0.1, variant="paper")
-    >>> update, _ = optimizer.update(1.0, optimizer.init(0.0))
-    >>> round(float(update), 3)
-    -0.1
+    Examples:
+        >>> optimizer = rmsprop(0.1, variant="paper")
+        >>> update, _ = optimizer.update(1.0, optimizer.init(0.0))
+        >>> round(float(update), 3)
+        -0.1
     """
     require_below_one(decay=decay)
     require_non_negative(eps=eps, initial_scale=initial_scale)

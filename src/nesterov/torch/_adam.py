@@ -30,11 +30,12 @@ class Adam(TwoMomentOptimizer, torch.optim.Adam):
     `variant` is "torch" or "paper" (as above), "keras" (ε is added before the bias correction) or "optax"
     (`amsgrad` takes its maximum after the bias correction). `FusedOptimizer` has the other keywords.
 
-    >>> weight = torch.zeros(1, requires_grad=True)
-    >>> weight.sum().backward()
-    >>> Adam([weight], lr=0.1).step()
-    >>> round(weight.item(), 5)
-    -0.1
+    Examples:
+        >>> weight = torch.zeros(1, requires_grad=True)
+        >>> weight.sum().backward()
+        >>> Adam([weight], lr=0.1).step()
+        >>> round(weight.item(), 5)
+        -0.1
     """
 
     def __init__(
@@ -73,11 +74,12 @@ class AdamW(Adam, torch.optim.AdamW):
 
         θ −= α·λ·θ + Adam's step
 
-    >>> weight = torch.ones(1, requires_grad=True)
-    >>> weight.sum().backward()
-    >>> AdamW([weight], lr=0.1, weight_decay=0.5).step()
-    >>> round(weight.item(), 5)
-    0.85
+    Examples:
+        >>> weight = torch.ones(1, requires_grad=True)
+        >>> weight.sum().backward()
+        >>> AdamW([weight], lr=0.1, weight_decay=0.5).step()
+        >>> round(weight.item(), 5)
+        0.85
     """
 
     _fixed_options: ClassVar[Group] = {"decoupled_weight_decay": True}
@@ -114,11 +116,12 @@ class Adamax(TwoMomentOptimizer, torch.optim.Adamax):
     `variant` is "torch" or "optax" (as above) or "keras" (ε is added to u when dividing). `FusedOptimizer`
     has the other keywords.
 
-    >>> weight = torch.zeros(1, requires_grad=True)
-    >>> weight.sum().backward()
-    >>> Adamax([weight], lr=0.1).step()
-    >>> round(weight.item(), 5)
-    -0.1
+    Examples:
+        >>> weight = torch.zeros(1, requires_grad=True)
+        >>> weight.sum().backward()
+        >>> Adamax([weight], lr=0.1).step()
+        >>> round(weight.item(), 5)
+        -0.1
     """
 
     def __init__(

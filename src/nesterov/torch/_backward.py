@@ -62,13 +62,14 @@ def step_in_backward(optimizer: FusedOptimizer) -> BackwardSteps:
     Calls of `optimizer.step()` and `zero_grad()` become unnecessary but stay harmless, and schedulers work as
     before. Gradient accumulation and `GradScaler` need the gradients to wait, so they cannot be used.
 
-    >>> import torch
-    >>> from nesterov.torch import SGD
-    >>> weight = torch.zeros(1, requires_grad=True)
-    >>> with step_in_backward(SGD([weight], lr=0.5)):
-    ...     weight.sum().backward()
-    >>> weight.item(), weight.grad
-    (-0.5, None)
+    Examples:
+        >>> import torch
+        >>> from nesterov.torch import SGD
+        >>> weight = torch.zeros(1, requires_grad=True)
+        >>> with step_in_backward(SGD([weight], lr=0.5)):
+        ...     weight.sum().backward()
+        >>> weight.item(), weight.grad
+        (-0.5, None)
     """
     if not isinstance(optimizer, FusedOptimizer):
         raise TypeError(f"step_in_backward needs an optimizer of nesterov.torch, not {type(optimizer).__module__}")

@@ -46,13 +46,14 @@ class EGD(FusedOptimizer):
 
     `FusedOptimizer` has the other keywords. `state_dtype` must have at least 32 bits.
 
-    >>> weight = torch.ones(2, requires_grad=True)
-    >>> curvatures = torch.tensor([100.0, 0.01])
-    >>> optimizer = EGD([weight], lr=0.5)
-    >>> for _ in range(30):
-    ...     loss = optimizer.step(lambda: (curvatures * weight**2).sum())
-    >>> bool(weight.abs().max() < 1e-4)
-    True
+    Examples:
+        >>> weight = torch.ones(2, requires_grad=True)
+        >>> curvatures = torch.tensor([100.0, 0.01])
+        >>> optimizer = EGD([weight], lr=0.5)
+        >>> for _ in range(30):
+        ...     loss = optimizer.step(lambda: (curvatures * weight**2).sum())
+        >>> bool(weight.abs().max() < 1e-4)
+        True
     """
 
     _default_variant = "paper"

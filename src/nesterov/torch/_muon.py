@@ -49,12 +49,13 @@ class Muon(FusedOptimizer, torch.optim.Muon):
 
     `FusedOptimizer` has the other keywords.
 
-    >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Flatten(), nn.Linear(8, 8), nn.Linear(8, 2, bias=False))
-    >>> optimizer = Muon(model, lr=1e-3, routes={"3.*": "nadamw"})
-    >>> model(torch.randn(4, 3, 3, 3)).square().mean().backward()
-    >>> optimizer.step()
-    >>> optimizer.routes()
-    {'2.weight': 'matrix', '0.weight': 'flatten', '0.bias': 'nadamw', '2.bias': 'nadamw', '3.weight': 'nadamw'}
+    Examples:
+        >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Flatten(), nn.Linear(8, 8), nn.Linear(8, 2, bias=False))
+        >>> optimizer = Muon(model, lr=1e-3, routes={"3.*": "nadamw"})
+        >>> model(torch.randn(4, 3, 3, 3)).square().mean().backward()
+        >>> optimizer.step()
+        >>> optimizer.routes()
+        {'2.weight': 'matrix', '0.weight': 'flatten', '0.bias': 'nadamw', '2.bias': 'nadamw', '3.weight': 'nadamw'}
     """
 
     _required_keys = ("lr", "momentum", "ns_steps")

@@ -28,11 +28,12 @@ class NAdam(TwoMomentOptimizer, torch.optim.NAdam):
     - "paper": Algorithm 2. μ_t = β, m decays with μ_t, and n has one more factor of ν under the root.
     - "algoperf": N = (β·m + (1 − β)·g) / (1 − β^t).
 
-    >>> weight = torch.zeros(1, requires_grad=True)
-    >>> weight.sum().backward()
-    >>> NAdam([weight], lr=1.0, variant="paper").step()
-    >>> round(weight.item(), 5)
-    -1.47442
+    Examples:
+        >>> weight = torch.zeros(1, requires_grad=True)
+        >>> weight.sum().backward()
+        >>> NAdam([weight], lr=1.0, variant="paper").step()
+        >>> round(weight.item(), 5)
+        -1.47442
     """
 
     _family: ClassVar[type[rules.Adam | rules.Adamax]] = rules.Adam
@@ -78,11 +79,12 @@ class NAdamW(NAdam):
 
     `variant` is "algoperf", or any other of `NAdam`'s.
 
-    >>> weight = torch.zeros(1, requires_grad=True)
-    >>> weight.sum().backward()
-    >>> NAdamW([weight], lr=1.0).step()
-    >>> round(weight.item(), 5)
-    -1.9
+    Examples:
+        >>> weight = torch.zeros(1, requires_grad=True)
+        >>> weight.sum().backward()
+        >>> NAdamW([weight], lr=1.0).step()
+        >>> round(weight.item(), 5)
+        -1.9
     """
 
     _default_variant = "algoperf"
@@ -115,11 +117,12 @@ class NAdamax(NAdam):
 
         u = max(ν·u, |g|)        θ −= α · N / (u + ε)
 
-    >>> weight = torch.zeros(1, requires_grad=True)
-    >>> weight.sum().backward()
-    >>> NAdamax([weight], lr=1.0, variant="paper").step()
-    >>> round(weight.item(), 5)
-    -1.47368
+    Examples:
+        >>> weight = torch.zeros(1, requires_grad=True)
+        >>> weight.sum().backward()
+        >>> NAdamax([weight], lr=1.0, variant="paper").step()
+        >>> round(weight.item(), 5)
+        -1.47368
     """
 
     _family = rules.Adamax

@@ -20,11 +20,12 @@ class RMSprop(FusedOptimizer, torch.optim.RMSprop):
     `variant` is "torch" (as above), "keras" or "optax" (ε is under the root, and α is inside b) or "paper"
     (n is divided by 1 − ν^t, and there is no momentum). `FusedOptimizer` has the other keywords.
 
-    >>> weight = torch.zeros(1, requires_grad=True)
-    >>> weight.sum().backward()
-    >>> RMSprop([weight], lr=0.1, variant="paper").step()
-    >>> round(weight.item(), 5)
-    -0.1
+    Examples:
+        >>> weight = torch.zeros(1, requires_grad=True)
+        >>> weight.sum().backward()
+        >>> RMSprop([weight], lr=0.1, variant="paper").step()
+        >>> round(weight.item(), 5)
+        -0.1
     """
 
     _required_keys = ("lr", "alpha", "eps")

@@ -29,11 +29,12 @@ class SGD(FusedOptimizer, torch.optim.SGD):
 
     P and N are those of `NAdam`. `FusedOptimizer` has the other keywords.
 
-    >>> weight = torch.zeros(1, requires_grad=True)
-    >>> weight.sum().backward()
-    >>> SGD([weight], lr=0.1, momentum=0.9, nesterov=True).step()
-    >>> round(weight.item(), 5)
-    -0.19
+    Examples:
+        >>> weight = torch.zeros(1, requires_grad=True)
+        >>> weight.sum().backward()
+        >>> SGD([weight], lr=0.1, momentum=0.9, nesterov=True).step()
+        >>> round(weight.item(), 5)
+        -0.19
     """
 
     _required_keys = ("lr", "momentum", "dampening")
@@ -87,16 +88,17 @@ class NAG(SGD):
     weights. `SGD(nesterov=True, variant="sutskever")` follows the same path with no closure, by storing the
     point ahead in place of θ.
 
-    >>> weight = torch.ones(1, requires_grad=True)
-    >>> optimizer = NAG([weight], lr=0.1, momentum=0.9)
-    >>> def closure():
-    ...     optimizer.zero_grad()
-    ...     loss = weight.square().sum() / 2
-    ...     loss.backward()
-    ...     return loss
-    >>> losses = [optimizer.step(closure) for _ in range(2)]
-    >>> round(weight.item(), 5)
-    0.729
+    Examples:
+        >>> weight = torch.ones(1, requires_grad=True)
+        >>> optimizer = NAG([weight], lr=0.1, momentum=0.9)
+        >>> def closure():
+        ...     optimizer.zero_grad()
+        ...     loss = weight.square().sum() / 2
+        ...     loss.backward()
+        ...     return loss
+        >>> losses = [optimizer.step(closure) for _ in range(2)]
+        >>> round(weight.item(), 5)
+        0.729
     """
 
     _default_variant = "sutskever"

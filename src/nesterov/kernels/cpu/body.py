@@ -13,7 +13,8 @@ from .builder import F64, I32, I64, Function
 _LANES = 32  # LLVM splits a vector over as many registers as the processor needs
 _CACHE_LINE = 64
 _EVERY_LEVEL, _DATA_CACHE = I32(3), I32(1)
-_BYTES_IN_FLIGHT = 10240  # over all operands: about what memory delivers to one core within its latency
+# Measured optima for the bytes in flight over all operands. A narrow one needs a longer lead to cover as many lines.
+_LEAD_BYTES, _NARROW_LEAD_BYTES = 5120, 12288
 
 
 def group_size(graph: Graph) -> int:
@@ -90,7 +91,7 @@ def _emit_group(
 def _prefetch(f: Function, graph: Graph, here: dict[Operand, Value], start: int) -> None:
     """Ask for the cache lines of a later vector. The hardware's own prefetcher starts afresh at every page."""
     sizes = {operand: ITEM_SIZES[operand.dtype] for operand in graph.in_scope(Scope.ELEMENT)}
-    distance = _BYTES_IN_FLIGHT // sum(sizes.values())
+    distance = (_NARROW_LEAD_BYTES if min(sizes.values()) < 4 else _LEAD_BYTES) // sum(sizes.values())
     for operand, size in sizes.items():
         for offset in range(start * size, (start + _LANES) * size):
             if offset % _CACHE_LINE == 0:

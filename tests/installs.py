@@ -47,4 +47,5 @@ if __name__ == "__main__":
         for extra, script in TRIALS.items():
             back_end = ["jax"] if extra == "keras" else []  # Keras leaves that choice to the user
             try_install([f"{wheel}[{extra}]" if extra else str(wheel), *back_end], script, is_bare=not extra)
-    try_install([f"nesterov[lab] @ git+{ROOT.as_uri()}"], REPRODUCE)
+    url = ROOT.as_uri().replace("file://", "git+file://localhost")  # older pips insist on a host
+    try_install([f"nesterov[lab] @ {url}"], REPRODUCE)

@@ -36,11 +36,12 @@ def measure(mode):
     dtype, factory = MODES[mode]
     mmap_threshold = -3
     ctypes.CDLL(None).mallopt(mmap_threshold, 2**16)  # so that a freed tensor leaves the process at once
-    small = factory(parameters([(64, 64), (64,)], dtype=dtype))
+    small = factory(parameters(shapes.RESNET18, dtype=dtype))
     start = time.perf_counter()
     small.step()
     first_step = time.perf_counter() - start
 
+    del small
     baseline = resident("VmRSS")
     params = parameters(shapes.GPT2_SMALL, dtype=dtype)
     optimizer = factory(params)
@@ -65,6 +66,6 @@ def measure(mode):
 
 
 if __name__ == "__main__":
-    print("| Mode | First step, s | Bytes per weight, counted | Resident | Peak |\n|---|---|---|---|---|", flush=True)
+    print("| Mode | First step of ResNet-18, s | Bytes per weight, counted | Resident | Peak |\n|---|---|---|---|---|", flush=True)
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         pool.map(measure, MODES, chunksize=1)

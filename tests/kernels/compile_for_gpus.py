@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from nesterov.kernels.gpu.compiler import compile_graph
+from nesterov.kernels.gpu.source import TILE
 
 TYPES = {"table": "*i64", "coefficients": "*fp64", "chunks": "*i64", "columns": "i32"}
 BITS = r"(?:\.v(\d))?\.[bfsu](\d+)"
@@ -25,11 +26,14 @@ def count_16_byte(instruction, text):
     return Counter(int(lanes or 1) * int(bits) for lanes, bits in re.findall(instruction + BITS, text))[128]
 
 
-report = {}
-for name, build in GRAPHS.items():
-    kernels = compile_graph(build())
-    ptx(kernels.prepare, 1, int(sys.argv[1]))
-    text = ptx(kernels.work, kernels.warps, int(sys.argv[1]))
-    per_thread = 2048 // (32 * kernels.warps)
-    report[name] = [16 * count_16_byte(op, text) / per_thread for op in (r"ld\.global", r"st\.global")]
-print(json.dumps(report))
+def bytes_in_wide_accesses(graph, capability):
+    """Read and written, per element."""
+    kernels = compile_graph(graph)
+    ptx(kernels.prepare, 1, capability)
+    text = ptx(kernels.work, kernels.warps, capability)
+    per_thread = TILE // (32 * kernels.warps)
+    return [16 * count_16_byte(op, text) / per_thread for op in (r"ld\.global", r"st\.global")]
+
+
+if __name__ == "__main__":
+    print(json.dumps({name: bytes_in_wide_accesses(build(), int(sys.argv[1])) for name, build in GRAPHS.items()}))

@@ -66,6 +66,9 @@ def measure(mode):
 
 
 if __name__ == "__main__":
-    print("| Mode | First step of ResNet-18, s | Bytes per weight, counted | Resident | Peak |\n|---|---|---|---|---|", flush=True)
+    print(
+        "| Mode | First step of ResNet-18, s | Bytes per weight, counted | Resident | Peak |\n|---|---|---|---|---|",
+        flush=True,
+    )
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         pool.map(measure, MODES, chunksize=1)

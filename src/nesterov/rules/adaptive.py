@@ -15,6 +15,7 @@ from .base import (
     classical_step,
     decaying_mean,
     decaying_square,
+    nesterov_mean,
     nesterov_step,
 )
 
@@ -43,7 +44,7 @@ class MeanMomentum(Rule):
             return classical_step(m, h.lr, clock), m
         if self.variant == "algoperf":  # one bias correction for both terms
             m = decaying_mean(m, g, clock.mu)
-            return classical_step(clock.mu_next * m + (1 - clock.mu) * g, h.lr, clock), m
+            return classical_step(nesterov_mean(m, g, clock), h.lr, clock), m
         m = decaying_mean(m, g, clock.mu if self.variant == "paper" else h.beta)
         return nesterov_step(m, g, h.lr, clock), m
 

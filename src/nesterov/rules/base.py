@@ -95,6 +95,11 @@ def decaying_square(mean: Array, g: Array, decay: Array) -> Array:
     return decay * mean + (1 - decay) * g * g  # scaled before it is squared, to put off overflow
 
 
+def nesterov_mean(m: Array, g: Array, clock: Clock) -> Array:
+    """The next step's momentum in place of this step's, with no bias correction."""
+    return clock.mu_next * m + (1 - clock.mu) * g
+
+
 def classical_step(m: Array, lr: Array, clock: Clock) -> Array:
     """α · m̂: equation 8 of Dozat (2016)."""
     return lr / (1 - clock.product) * m

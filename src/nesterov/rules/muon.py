@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from .base import Array, Clock, Hyper, Moment, Rule, State, decaying_mean
+from .base import Array, Clock, Hyper, Moment, Rule, State, decaying_mean, nesterov_mean
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +19,7 @@ class MuonMomentum(Rule):
 
     def update(self, xp: Any, g: Array, state: State, h: Hyper, clock: Clock) -> tuple[Array, State]:
         m = decaying_mean(state["momentum_buffer"], g, clock.mu)
-        return clock.mu_next * m + (1 - clock.mu) * g if self.nesterov else m, {"momentum_buffer": m}
+        return nesterov_mean(m, g, clock) if self.nesterov else m, {"momentum_buffer": m}
 
 
 def shape_factor(adjust_lr_fn: str | None, rows: int, columns: int) -> float:

@@ -3,12 +3,12 @@
 from functools import partial
 from typing import Self
 
-import torch.distributed as dist
 from torch import Tensor
 
 from ._gate import max_grad_norm
 from ._optimizer import FusedOptimizer
 from ._plan import Plan, staged
+from ._sharding import has_other_processes
 from ._views import is_sharded
 
 
@@ -83,6 +83,6 @@ def step_in_backward(optimizer: FusedOptimizer) -> BackwardSteps:
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise ValueError("step_in_backward cannot honour differentiable=True")
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1 and not all(map(is_sharded, params)):
+    if has_other_processes() and not all(map(is_sharded, params)):
         raise ValueError("step_in_backward would step before DDP averages the gradients; use fully_shard instead")
     return BackwardSteps(optimizer)

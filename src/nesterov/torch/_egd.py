@@ -5,7 +5,6 @@ from contextlib import nullcontext
 from typing import Any, Unpack
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -18,6 +17,7 @@ from ._egd_probes import Probe, measure
 from ._optimizer import FusedOptimizer
 from ._plan import staged
 from ._recipe import Extras, Group
+from ._sharding import has_other_processes
 from ._views import real
 
 _CONTRACT = "EGD.step needs a closure that returns the loss without calling backward()"
@@ -102,7 +102,7 @@ class EGD(FusedOptimizer):
     def _evaluate(self, closure: Callable[[], Any] | None) -> Tensor:
         if closure is None:
             raise RuntimeError(_CONTRACT)
-        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        if has_other_processes():
             raise RuntimeError("EGD runs in one process: DDP and FSDP do not reduce second derivatives")
         members = [(param, group) for group in self.param_groups for param in group["params"]]
         due = [(param, count) for param, group in members if (count := self._probes_due(param, group))]
@@ -137,7 +137,7 @@ class EGD(FusedOptimizer):
             raise RuntimeError(f"{_CONTRACT}; this loss's graph was already freed by a backward()") from error
 
     @_disable_dynamo
-    def _update(self) -> None:
+    def _update(self) -> Tensor | None:
         probes, self._probes = self._probes, []
         plan = self._plan = staged(self._plan, self, self.param_groups, self.state)
         factor = self._grad_factor(plan.params, plan.sums_of_squares) if plan.clips else None
@@ -148,6 +148,7 @@ class EGD(FusedOptimizer):
                 curvature = real(state["curvature"])
                 curvature.lerp_(mean_square.to(curvature.dtype), count / state["probes"])
         plan.run(factor)
+        return factor
 
 
 def _check(group: Group) -> None:

@@ -21,7 +21,7 @@ from . import _backends
 from ._momenta import momenta
 from ._recipe import dtype_name
 from ._row import Row
-from ._views import is_sharded, local, real
+from ._views import is_backed, is_sharded, local, placements, real
 
 _address = Tensor.data_ptr
 
@@ -129,7 +129,9 @@ class FusedRows:
             return False
         if (addresses := [*map(_address, tensors)]) != self.addresses:  # as offloading does at every step
             if not all(
-                _is_backed(t) for t, new, old in zip(tensors, addresses, self.addresses, strict=True) if new != old
+                is_backed(t, t.nbytes)
+                for t, new, old in zip(tensors, addresses, self.addresses, strict=True)
+                if new != old
             ):
                 return False
             self._point_at(addresses)
@@ -137,7 +139,7 @@ class FusedRows:
 
         grads = all_grads if len(all_grads) == len(self.params) else [*map(all_grads.__getitem__, self._positions)]
         if self._sharded:
-            if any(g is not None and _placements(g) != _placements(p) for g, p in zip(grads, self.params, strict=True)):
+            if any(g is not None and placements(g) != placements(p) for g, p in zip(grads, self.params, strict=True)):
                 return False
             grads = [*map(local, grads)]
         if not self._stage_grads(grads):
@@ -203,11 +205,3 @@ def are_disjoint(batches: Sequence[FusedRows]) -> bool:
     starts, lengths = starts[lengths > 0], lengths[lengths > 0]
     order = starts.argsort()
     return bool((np.diff(starts[order]) >= lengths[order][:-1]).all())
-
-
-def _is_backed(dense: Tensor) -> bool:
-    return bool(dense.storage_offset() * dense.element_size() + dense.nbytes <= dense.untyped_storage().nbytes())
-
-
-def _placements(tensor: Tensor) -> Any:
-    return getattr(tensor, "placements", None)

@@ -22,7 +22,6 @@ def max_grad_norm(groups: Sequence[Group]) -> Any:
 class Gate:
     def __init__(self) -> None:
         self.norm: Tensor | None = None
-        self.last_factor: Tensor | None = None
         self.skipped = torch.zeros((), dtype=torch.int64, device="cpu")
         self._partition_group = zero_redundancy_group()
 
@@ -52,5 +51,4 @@ class Gate:
             factor = factor * (limit / (norm + 1e-6)).clamp(max=1) + (norm - norm).detach()
             self.norm = norm.detach()
         self.skipped = self.skipped.to(device).add_(factor.isnan())
-        self.last_factor = factor.detach()
         return factor

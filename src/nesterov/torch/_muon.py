@@ -125,7 +125,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
 
     @_disable_dynamo
     @torch.no_grad()
-    def _update(self) -> None:
+    def _update(self) -> Tensor | None:
         plans, factor = self._stage(), None
         if max_grad_norm(self.param_groups) is not None or self._is_scaled():
             params = [param for plan in plans for param in plan.params]
@@ -134,6 +134,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
             batch.run(factor)
         if self._plan is not None:
             self._plan.run(factor)
+        return factor
 
     def _stage(self) -> list[Plan]:
         """Get every part of the step ready, so that none runs if another cannot."""

@@ -1,21 +1,17 @@
 """Trades shards of many matrices for a few whole ones and back, so that each is orthogonalised only once."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-
-def _dtensor(shard: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int]) -> Any:
-    whole = torch.empty(shape, device="meta")  # with uneven shards, no process can infer the shape
-    return dist.tensor.DTensor.from_local(shard, mesh, placements, shape=whole.shape, stride=whole.stride())
+from ._sharding import dtensor
 
 
 def sharded_like(param: Any, shard: Tensor) -> Any:
-    return _dtensor(shard, param.device_mesh, param.placements, param.shape)
+    return dtensor(shard, param.device_mesh, param.placements, param.shape)
 
 
 def change_whole_matrices(change: Callable[[Tensor], None], shards: Tensor, like: Any, matrix: tuple[int, int]) -> None:
@@ -27,9 +23,9 @@ def change_whole_matrices(change: Callable[[Tensor], None], shards: Tensor, like
         p if p.is_replicate() or math.prod(shape[p.dim + 1 :]) >= math.prod(matrix) else dist.tensor.Shard(0)
         for p in stacked
     ]
-    mine = _dtensor(shards, like.device_mesh, stacked, shape).redistribute(placements=dealt).to_local().contiguous()
+    mine = dtensor(shards, like.device_mesh, stacked, shape).redistribute(placements=dealt).to_local().contiguous()
     change(mine)
-    shards.copy_(_dtensor(mine, like.device_mesh, dealt, shape).redistribute(placements=stacked).to_local())
+    shards.copy_(dtensor(mine, like.device_mesh, dealt, shape).redistribute(placements=stacked).to_local())
 
 
 def _one_dimension_later(placement: Any) -> Any:

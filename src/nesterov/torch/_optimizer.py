@@ -147,17 +147,16 @@ class FusedOptimizer(Optimizer):
         if self._showing_average:
             raise RuntimeError("step() was called inside averaged_weights(), which would discard the update")
         loss = self._evaluate(closure)
-        self._gate.last_factor = None
-        self._update()
+        grad_factor = self._update()
         for group in self.param_groups:
             if "ema_decay" in group and not self._steps_in_backward:
-                self._average_idle()
+                self._average_idle(grad_factor)
                 break
         return loss
 
     @_disable_dynamo
-    def _average_idle(self) -> None:
-        _weights.average_idle(self.param_groups, self.state, self._gate.last_factor)
+    def _average_idle(self, grad_factor: Tensor | None) -> None:
+        _weights.average_idle(self.param_groups, self.state, grad_factor)
 
     def _evaluate(self, closure: Callable[[], Any] | None) -> Any:
         if closure is None:
@@ -165,12 +164,16 @@ class FusedOptimizer(Optimizer):
         with torch.enable_grad():
             return closure()
 
-    def _update(self) -> None:
+    def _update(self) -> Tensor | None:
+        """Take the step, and return the factor on its gradients if it had one."""
         if torch.compiler.is_compiling():
-            self._update_traceably(self._prepared_rows())
-        elif self.param_groups:
-            plan = self._plan = staged(self._plan, self, self.param_groups, self.state)
-            plan.run(self._grad_factor(plan.params, plan.sums_of_squares) if plan.clips or self._is_scaled() else None)
+            return self._update_traceably(self._prepared_rows())
+        if not self.param_groups:
+            return None
+        plan = self._plan = staged(self._plan, self, self.param_groups, self.state)
+        factor = self._grad_factor(plan.params, plan.sums_of_squares) if plan.clips or self._is_scaled() else None
+        plan.run(factor)
+        return factor
 
     def _is_scaled(self) -> bool:
         return "found_inf" in self.__dict__  # GradScaler sets this for the length of a step
@@ -181,7 +184,7 @@ class FusedOptimizer(Optimizer):
         scaler = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         return self._gate.factor(device, limit, None if limit is None else sums_of_squares(), *scaler)
 
-    def _update_traceably(self, rows: list[Row]) -> None:
+    def _update_traceably(self, rows: list[Row]) -> Tensor | None:
         steps = [PlainRow(row, self._numbers(self.param_groups[row.group]), row.position) for row in rows]
         factor = None
         if max_grad_norm(self.param_groups) is not None or self._is_scaled():
@@ -192,6 +195,7 @@ class FusedOptimizer(Optimizer):
             )
         for step in steps:
             step.run(factor)
+        return factor
 
     @_disable_dynamo
     def _prepared_rows(self) -> list[Row]:

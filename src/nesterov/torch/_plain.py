@@ -35,7 +35,7 @@ class PlainRow:
                 self._numbers.update(mu=mu[0], mu_next=mu_next[0])
             self._tensors = row.operands()
             # torch's SGD starts afresh for each appearance of a parameter in its first step.
-            self._restarts = not row.started and "step" not in row.buffers and "momentum_buffer" in row.buffers
+            self._restarts = row.is_uncounted_first_step() and "momentum_buffer" in row.buffers
             self._touched: tuple[Tensor, ...] | None = None
             grad = placed_like(row.grad, row.param)
             arrays = [name for name in self._tensors if row.scope(name) != Scope.SCALAR]

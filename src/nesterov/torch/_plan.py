@@ -68,7 +68,7 @@ class Plan:
             batches, self._plain = _divide(rows, numbers)
         self._fused = [FusedRows(members, key[0], first_ordinal) for key, members in batches.items()]
         self._idle = sorted(set(range(len(everything))) - {row.position for row in rows})
-        self._unstarted = {row.position for row in stepping if not row.started and "step" not in row.buffers}
+        self._unstarted = {row.position for row in stepping if row.is_uncounted_first_step()}
         self._first_ordinal = first_ordinal
         self._gpu = next((row.param.device for row in rows if row.param.is_cuda), None)
         self._capturable = all(row.param.is_cuda and groups[row.group].get("capturable", True) for row in rows)

@@ -64,7 +64,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def recipe_for(rule: Rule, group: Group, *, looks_ahead: bool = False) -> Recipe:
+def recipe_for(rule: Rule, group: Group) -> Recipe:
     """Check a group's extras, and combine them with its rule."""
     extras = {**DEFAULT_EXTRAS, **group}
     schedule, state_dtype = extras["momentum_schedule"], extras["state_dtype"]
@@ -87,7 +87,7 @@ def recipe_for(rule: Rule, group: Group, *, looks_ahead: bool = False) -> Recipe
     stochastic = extras["rounding"] == "stochastic" and not differentiable
     may_skip = bool(extras["max_grad_norm"] or group.get("fused"))
     return Recipe(
-        Step(rule, bool(group.get("decoupled_weight_decay")), bool(group.get("maximize")), stochastic, looks_ahead),
+        Step(rule, bool(group.get("decoupled_weight_decay")), bool(group.get("maximize")), stochastic),
         Buffers(
             rule,
             None if state_dtype is None else dtype_name(state_dtype),

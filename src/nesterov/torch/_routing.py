@@ -10,7 +10,7 @@ from nesterov.kernels.graph import ITEM_SIZES, Scope
 from . import _backends
 from ._recipe import dtype_name
 from ._row import Row
-from ._views import is_sharded, local, real
+from ._views import is_backed, is_sharded, local, placements, real
 
 OVERLAP = "memory shared with another tensor of the optimizer"
 _ORDINARY = (Tensor, torch.nn.Parameter)
@@ -32,7 +32,7 @@ def obstacle(row: Row) -> str | None:
     tensors = row.tensors()
     if row.grad is not None:
         tensors["grad"] = row.grad
-        if is_sharded(row.grad) and getattr(row.grad, "placements") != getattr(row.param, "placements"):  # noqa: B009
+        if is_sharded(row.grad) and placements(row.grad) != placements(row.param):
             return "grad is placed differently from the weight"
     for name, tensor in tensors.items():
         tensor = local(tensor)
@@ -66,9 +66,10 @@ def _extents(row: Row) -> Iterator[tuple[int, int, bool]]:
         tensor = local(tensor)
         if _is_plain_memory(tensor) and tensor.numel():
             reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-            if (tensor.storage_offset() + reach) * tensor.element_size() > tensor.untyped_storage().nbytes():
+            span = reach * tensor.element_size()
+            if not is_backed(tensor, span):
                 raise RuntimeError(f"cannot step parameter {row.position}: the storage of its {name} was freed")
-            yield tensor.data_ptr(), tensor.data_ptr() + reach * tensor.element_size(), name != "grad"
+            yield tensor.data_ptr(), tensor.data_ptr() + span, name != "grad"
 
 
 def _sharing_memory(rows: Sequence[Row]) -> set[Row]:

@@ -42,6 +42,9 @@ class Row:
         held = {name: self.state.get(name) for name in self.buffers}
         return {"weight": self.param, **{name: t for name, t in held.items() if isinstance(t, Tensor)}}
 
+    def is_uncounted_first_step(self) -> bool:
+        return not self.started and "step" not in self.buffers
+
     def scope(self, name: str) -> Scope:
         return self.buffers[name].scope if name in self.buffers else Scope.ELEMENT
 

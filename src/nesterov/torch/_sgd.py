@@ -1,6 +1,7 @@
 """SGD with momentum, and Nesterov's accelerated gradient with a true look-ahead."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar, Unpack
 
 import torch
@@ -10,12 +11,13 @@ from torch.optim.optimizer import ParamsT
 from nesterov import rules
 from nesterov.kernels import storage
 from nesterov.kernels.plain import TorchOps
+from nesterov.kernels.step import Step
 from nesterov.rules.momentum import look_ahead
 
 from . import _state, _weights
 from ._momenta import momenta
 from ._optimizer import FusedOptimizer
-from ._recipe import Extras, Group, Recipe, recipe_for
+from ._recipe import Extras, Group, Recipe
 
 
 class SGD(FusedOptimizer, torch.optim.SGD):
@@ -118,10 +120,12 @@ class NAG(SGD):
         super().__init__(params, lr, momentum, weight_decay=weight_decay, maximize=maximize, **extras)
 
     def _recipe(self, group: Group) -> Recipe:
-        rule = super()._recipe(group).buffers.rule
+        recipe = super()._recipe(group)
+        rule = recipe.buffers.rule
         if rule.variant != "sutskever":
             raise ValueError(f"NAG has only variant 'sutskever'; for {rule.variant!r}, or its checkpoints, use SGD")
-        return recipe_for(rule, {**group, "decoupled_weight_decay": False}, looks_ahead=bool(rule.moments))
+        assert isinstance(recipe.program, Step)
+        return replace(recipe, program=replace(recipe.program, looks_ahead=bool(rule.moments)))
 
     def _evaluate(self, closure: Callable[[], Any] | None) -> Any:
         if closure is None:

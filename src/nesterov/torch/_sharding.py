@@ -15,6 +15,15 @@ from nesterov.kernels.graph import BLOCK
 from ._views import is_sharded, local, memory_order, real
 
 
+def has_other_processes() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def dtensor(shard: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int]) -> Any:
+    whole = torch.empty(shape, device="meta")  # with uneven shards, no process can infer the shape
+    return dist.tensor.DTensor.from_local(shard, mesh, placements, shape=whole.shape, stride=whole.stride())
+
+
 def _sharded_dims(param: Any) -> set[int]:
     return {placement.dim for placement in param.placements if not placement.is_replicate()}
 
@@ -39,10 +48,7 @@ def new_scales(param: Any) -> Tensor:
     if not is_sharded(param):
         return torch.zeros(-(-real(param).numel() // BLOCK), dtype=torch.float32, device=param.device)
     shard = torch.zeros(_scale_shape(param, local(param).shape), dtype=torch.float32, device=param.device)
-    whole = torch.empty(_scale_shape(param, param.shape), device="meta")
-    scales: Tensor = dist.tensor.DTensor.from_local(
-        shard, param.device_mesh, param.placements, shape=whole.shape, stride=whole.stride()
-    )
+    scales: Tensor = dtensor(shard, param.device_mesh, param.placements, _scale_shape(param, param.shape))
     return scales
 
 

@@ -1,5 +1,7 @@
 """A tensor as the kernels see it: this process's real numbers, in the order in which they lie in memory."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,15 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def local(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def placements(tensor: Tensor) -> Any:
+    return getattr(tensor, "placements", None)
+
+
+def is_backed(tensor: Tensor, span: int) -> bool:
+    """Whether its storage, which user code can shrink, still has `span` bytes from its first element on."""
+    return bool(tensor.storage_offset() * tensor.element_size() + span <= tensor.untyped_storage().nbytes())
 
 
 def real(tensor: Tensor) -> Tensor:

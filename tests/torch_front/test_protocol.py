@@ -74,6 +74,8 @@ def test_a_bad_group_is_not_added():
     optimizer = NAdam(weights())
     with pytest.raises(ValueError, match="unknown variant"):
         optimizer.add_param_group({"params": weights(), "variant": "?"})
+    with pytest.raises(ValueError, match="needs bfloat16 weights"):
+        optimizer.add_param_group({"params": weights(), "weight_correction": True})
     assert len(optimizer.param_groups) == 1
 
 

@@ -133,6 +133,12 @@ class FusedOptimizer(Optimizer):
             self._recipe({**self.defaults, **param_group})
             max_grad_norm([*self.param_groups, param_group])
         super().add_param_group(param_group)
+        try:
+            if hasattr(self, "_gate"):  # the constructor checks its groups together
+                self._check_correction()
+        except ValueError:
+            self.param_groups.pop()
+            raise
 
     def _rows(self) -> list[Row]:
         return rows_of(self, self.param_groups, self.state)

@@ -221,7 +221,7 @@ def test_numpy_scalars_from_a_sweep_are_stored_as_plain_numbers():
 
 def test_a_stored_format_1_checkpoint_opens_whole():
     """The fixture is `compact()` after three steps. It stands for users' files, so it is never regenerated."""
-    stored = torch.load(Path(__file__).with_name("format_1.pt"), weights_only=True)
+    stored = torch.load(Path(__file__).parents[1] / "stored" / "format_1.pt", weights_only=True)
     model = torch.nn.ParameterList(stored["weights"])
     optimizer = NAdamW(model.parameters())
     optimizer.load_state_dict(stored["optimizer"])

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from nesterov.torch import _backends
+from nesterov import _fallbacks
+from nesterov.torch._engine import backends
+from nesterov.torch._engine.kernel_call import KernelCall
 
 
 @dataclass
@@ -22,11 +24,21 @@ class Backend:
 def using(name, on_gpu=False):
     with pytest.MonkeyPatch.context() as patch:
         if name == "plain":
-            patch.setattr(_backends, "_backend_of_type", lambda device: None)
+            patch.setattr(backends, "backend_of_type", lambda device: None)
         if name == "gpu" and not on_gpu:
             pytest.importorskip("triton")
             # The first-use check has tests of its own, and would triple the interpreter's time.
-            interpreted = _backends.gpu_backend(torch.device("cpu"))._replace(checks_first_use=False)
-            patch.setattr(_backends, "_backend_of_type", lambda device: interpreted)
-        patch.setattr(_backends, "_failed", set())
+            interpreted = backends.gpu_backend(torch.device("cpu"))._replace(checks_first_use=False)
+            patch.setattr(backends, "backend_of_type", lambda device: interpreted)
+        patch.setattr(_fallbacks, "failed", set())
         yield Backend(name, "cuda" if on_gpu and name != "cpu" else "cpu")
+
+
+def calls_of(optimizer):
+    """The calls of the plan that the engine made last."""
+    *_, plans = optimizer._engine._planning
+    return [*plans.values()][-1].calls
+
+
+def kernel_calls_of(optimizer):
+    return [call for call in calls_of(optimizer) if isinstance(call, KernelCall)]

@@ -3,23 +3,21 @@
 from functools import partial
 
 import torch
-from runs import set_gradients, weights
+from backends import calls_of, using
+from runs import train, weights
 
-from nesterov.kernels.graph import trace
-from nesterov.kernels.step import sum_of_squares
-from nesterov.torch import NAdam, _fused, _state
+from nesterov.torch import NAdam
 
 
-def graph_of(dtype, norm=False, kind=NAdam, **options):
-    set_gradients(params := weights([(5000,)], dtype), 0)
-    optimizer = kind(params, **options)
-    _state.prepare(rows := optimizer._rows(), optimizer.state)
-    operands = _fused.signature(rows[0], optimizer._numbers(optimizer.param_groups[0]))
-    return trace(sum_of_squares, _fused.norm_signature(operands)) if norm else trace(rows[0].recipe.program, operands)
+def compiled_by(dtype, norm=False, kind=NAdam, **options):
+    """The operands, and the pass that steps or that measures the gradient."""
+    with using("plain"):
+        (call,) = calls_of(train(kind(weights([(5000,)], dtype), max_grad_norm=1.0 if norm else None, **options), 1))
+    return call.graph.operands, call.graph.measure if norm else call.graph.passes[-1]
 
 
 GRAPHS = {
-    **{name: partial(graph_of, getattr(torch, name)) for name in ("float64", "float32", "bfloat16", "float16")},
-    "corrected": partial(graph_of, torch.bfloat16, state_dtype=torch.int8, weight_correction=True, ema_decay=0.9),
-    "norm": partial(graph_of, torch.bfloat16, norm=True),
+    **{name: partial(compiled_by, getattr(torch, name)) for name in ("float64", "float32", "bfloat16", "float16")},
+    "corrected": partial(compiled_by, torch.bfloat16, state_dtype=torch.int8, weight_correction=True, ema_decay=0.9),
+    "norm": partial(compiled_by, torch.bfloat16, norm=True),
 }

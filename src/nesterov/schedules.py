@@ -1,6 +1,6 @@
 """Momentum schedules: functions from the step t = 1, 2, ... to the momentum μ_t.
 
-Any such function serves as `momentum_schedule=`. The ones built here also accept arrays of steps, so they
+Any such function serves as `momentum_schedule=`. The ones built here are compiled into the step, so they
 run on a GPU or under `jax.jit`, and a checkpoint stores them as plain data.
 
 Examples:
@@ -27,7 +27,7 @@ def _sutskever_momentum(t: Any, momentum: float, period: float) -> Any:
     return rising - (excess + abs(excess)) / 2  # the minimum of the two, for every kind of array
 
 
-_FORMULAS: dict[str, Callable[..., Any]] = {
+FORMULAS: dict[str, Callable[..., Any]] = {
     "constant": lambda t, momentum: momentum + 0 * t,
     "warmup": warmup_momentum,
     "sutskever": _sutskever_momentum,
@@ -42,10 +42,10 @@ class Schedule:
     arguments: tuple[float, ...]
 
     def __post_init__(self) -> None:
-        if self.name not in _FORMULAS:
-            raise ValueError(f"unknown momentum schedule {self.name!r}; choose from {', '.join(_FORMULAS)}")
+        if self.name not in FORMULAS:
+            raise ValueError(f"unknown momentum schedule {self.name!r}; choose from {', '.join(FORMULAS)}")
         object.__setattr__(self, "arguments", tuple(map(float, self.arguments)))
-        if len(self.arguments) != (count := _FORMULAS[self.name].__code__.co_argcount - 1):
+        if len(self.arguments) != (count := FORMULAS[self.name].__code__.co_argcount - 1):
             raise ValueError(f"the {self.name} schedule takes {count} arguments, not {self.arguments}")
         momentum, *pace = self.arguments
         if not 0 <= momentum < 1:
@@ -54,7 +54,7 @@ class Schedule:
             raise ValueError(f"the {self.name} schedule needs a positive decay or period, not {pace[0]}")
 
     def __call__(self, t: Any) -> Any:
-        return _FORMULAS[self.name](t, *self.arguments)
+        return FORMULAS[self.name](t, *self.arguments)
 
 
 def constant(momentum: float) -> Schedule:
@@ -70,11 +70,3 @@ def warmup(momentum: float = 0.9, decay: float = TORCH_DECAY) -> Schedule:
 def sutskever(max_momentum: float = 0.99, period: int = 250) -> Schedule:
     """μ_t = min(max_momentum, 1 − 1 / (2 · (⌊t / period⌋ + 1))), after Sutskever et al. (2013)."""
     return Schedule("sutskever", (max_momentum, period))
-
-
-def checked_momentum(schedule: Callable[[int], float], t: int) -> float:
-    """Evaluate a schedule on the host, refusing a momentum that would wreck the weights."""
-    momentum = float(schedule(t))
-    if not 0 <= momentum < 1:
-        raise ValueError(f"momentum_schedule({t}) returned {momentum}; a momentum must lie in [0, 1)")
-    return momentum

@@ -10,7 +10,7 @@ from graphs import GRAPHS
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from nesterov.kernels.gpu.compiler import compile_graph
+from nesterov.kernels.gpu.compiler import compiled
 from nesterov.kernels.gpu.source import TILE
 
 TYPES = {"table": "*i64", "coefficients": "*fp64", "chunks": "*i64", "columns": "i32"}
@@ -28,7 +28,7 @@ def count_16_byte(instruction, text):
 
 def bytes_in_wide_accesses(graph, capability):
     """Read and written, per element."""
-    kernels = compile_graph(graph)
+    kernels = compiled(*graph)
     ptx(kernels.prepare, 1, capability)
     text = ptx(kernels.work, kernels.warps, capability)
     per_thread = TILE // (32 * kernels.warps)

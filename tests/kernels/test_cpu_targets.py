@@ -6,7 +6,7 @@ import pytest
 from graphs import GRAPHS
 from llvmlite import binding
 
-from nesterov.kernels.cpu.compiler import module_for
+from nesterov.kernels.cpu.compiler import Processor, optimized
 
 TARGETS = {
     "x86_64-pc-windows-msvc": ("haswell", r"vsqrtps\s+.*%ymm"),
@@ -22,12 +22,11 @@ def test_the_body_is_vectorised_and_calls_no_runtime_helper(triple, mode):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     try:
-        target = binding.Target.from_triple(triple)
+        binding.Target.from_triple(triple)
     except RuntimeError:
         pytest.skip("this build of llvmlite lacks that target")
     processor, vector_root = TARGETS[triple]
-    module = binding.parse_assembly(str(module_for(GRAPHS[mode](), triple)))
-    module.verify()
-    assembly = target.create_target_machine(cpu=processor).emit_assembly(module)
+    module, machine, _ = optimized(*GRAPHS[mode](), Processor(triple, processor, ""))
+    assembly = machine.emit_assembly(module)
     assert re.search(vector_root, assembly)
     assert not re.search(r"__(extend|trunc|gnu_)", assembly)

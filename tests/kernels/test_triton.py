@@ -12,8 +12,10 @@ import torch
 from runs import assert_matches, params_of, train, weights
 from table import CASES, EACH_CLASS, MODES, over
 
-from nesterov.kernels.gpu import compiler, source
-from nesterov.torch import SGD, NAdam, _backends, _first_use
+from nesterov import _fallbacks
+from nesterov.kernels.gpu import compiler, expressions, source
+from nesterov.torch import SGD, NAdam
+from nesterov.torch._engine import backends, first_use
 
 pytest.importorskip("triton")
 
@@ -38,13 +40,13 @@ def test_every_byte_of_an_aligned_tile_moves_in_16_byte_accesses(capability):
 @pytest.fixture
 def device(request, monkeypatch):
     """A device whose Triton kernels are checked at first use, as users' are."""
-    monkeypatch.setattr(_backends, "_failed", set())
+    monkeypatch.setattr(_fallbacks, "failed", set())
     if not request.config.getoption("--gpu"):
-        interpreted = _backends.gpu_backend(torch.device("cpu"))
-        monkeypatch.setattr(_backends, "_backend_of_type", lambda _: interpreted)
+        interpreted = backends.gpu_backend(torch.device("cpu"))
+        monkeypatch.setattr(backends, "backend_of_type", lambda _: interpreted)
     yield "cuda" if request.config.getoption("--gpu") else "cpu"
-    compiler.compile_graph.cache_clear()
-    _first_use._fault.cache_clear()
+    compiler.compiled.cache_clear()
+    first_use.check.cache_clear()
 
 
 def passes_first_use(optimizer):
@@ -69,14 +71,14 @@ def test_every_mode_passes_the_first_use_check(mode, device):
 @pytest.mark.parametrize(
     ("sabotage", "reason"),
     [
-        (lambda patch: patch.setitem(source._OPERATIONS, "mul", "{0} * {1} * 1.01"), "differs from the plain path"),
-        (lambda patch: patch.setattr(source, "_MODULE", "import no_such_triton"), "No module named"),
+        (lambda patch: patch.setitem(expressions.OPERATIONS, "mul", "{0} * {1} * 1.01"), "differs from the plain path"),
+        (lambda patch: patch.setattr(source, "MODULE", "import no_such_triton"), "No module named"),
     ],
     ids=["wrong", "missing"],
 )
 def test_a_wrong_or_missing_kernel_costs_one_warning_and_no_accuracy(sabotage, reason, device, monkeypatch):
-    compiler.compile_graph.cache_clear()
-    _first_use._fault.cache_clear()
+    compiler.compiled.cache_clear()
+    first_use.check.cache_clear()
     sabotage(monkeypatch)
     options = {"momentum": 0.9, "dampening": 0.5}
     with pytest.warns(RuntimeWarning, match=reason) as caught:

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.optimize import Bounds, basinhopping, lsq_linear, minimize, rosen, rosen_der
+from scipy.optimize import Bounds, OptimizeWarning, basinhopping, lsq_linear, minimize, rosen, rosen_der
 
 from nesterov.numpy import NAG, SGD, Adam, AdamW, scipy_method
 
@@ -25,7 +25,7 @@ def slope(x, centre=3.0):
 def test_finds_the_minimum_of_rosenbrock():
     x0 = np.array([-1.2, 1.0])
     result = minimize(rosen, x0, jac=rosen_der, method=scipy_method(NAG, lr=5e-4, momentum=0.97), tol=1e-8)
-    assert (result.success, result.status, result.njev, result.nfev) == (True, 0, result.nit + 1, 1)
+    assert (result.success, result.status, result.njev, result.nfev) == (True, 0, result.nit + 1, result.nit + 1)
     assert_allclose(result.x, 1, atol=1e-6)
     assert result.fun == rosen(result.x)
     assert_array_equal(result.jac, rosen_der(result.x))
@@ -109,12 +109,26 @@ def test_serves_as_the_local_search_of_basinhopping():
         ({"bounds": [(0, 1)] * 3}, "3 bounds"),
         ({"bounds": [(1, 0)] * 2}, "lower bound"),
         ({"jac": lambda x: np.ones(3)}, "jac returned"),
-        ({"options": {"maxfev": 5}}, "maxfev"),
     ],
 )
 def test_what_it_cannot_honour_is_refused(arguments, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         minimize(bowl, [0.0, 0.0], method=NESTEROV, **arguments)
+
+
+def test_options_of_other_methods_are_treated_as_scipy_treats_them(capsys):
+    with pytest.warns(OptimizeWarning, match="maxfev"):
+        result = minimize(bowl, [0.0], method=NESTEROV, options={"disp": True, "maxfev": 5})
+    assert result.success
+    assert result.message in capsys.readouterr().out
+
+
+def test_a_value_that_is_not_a_number_ends_the_search_there():
+    def gap(x):
+        return np.nan if 1 < x[0] < 2 else bowl(x)
+
+    result = minimize(gap, [0.0], jac=slope, method=scipy_method(SGD, lr=0.05))
+    assert (result.success, result.status, result.nit) == (False, 3, 4)
 
 
 def test_an_unused_hessian_is_pointed_out():

@@ -163,7 +163,7 @@ def compact():
         (lambda s, g: s.update(step=torch.tensor(-1.0)), "step is -1"),
         (lambda s, g: s.update(mu_product=torch.nan), "mu_product is nan"),
         (lambda s, g: s.update(block_shards="(4,) processes"), "stock_state_dict"),
-        (lambda s, g: g.update(nesterov_format=2), "format 2"),
+        (lambda s, g: g.update(nesterov_format=3), "format 3"),
         (lambda s, g: g.update(variant="future"), "unknown variant"),
         (lambda s, g: g.update(momentum_schedule=("cosine", 0.9)), "unknown momentum schedule"),
         (lambda s, g: g.update(momentum_schedule=("warmup", 0.9)), "takes 2"),
@@ -207,10 +207,13 @@ def test_an_export_is_usable_by_torch_or_refused():
         SGD(weights(), momentum=0.9, variant="keras").stock_state_dict()
 
 
-def test_muon_refuses_state_for_other_routes():
+@pytest.mark.parametrize("routes", [{"0.*": "nadamw"}, {"*": "matrix"}, {}], ids=str)
+def test_a_checkpoint_keeps_the_routes_that_it_was_saved_with(routes):
     model = torch.nn.Sequential(*[torch.nn.Linear(8, 8, bias=False) for _ in range(2)])
-    with pytest.raises(ValueError, match="other routes"):
-        resumed(train(Muon(model, routes={"1.*": "nadamw"}), 1), Muon(model, routes={"0.*": "nadamw"}))
+    saved = train(Muon(model, routes={"1.*": "nadamw"}), 1)
+    fresh = resumed(saved, Muon(copy.deepcopy(model), routes=routes))
+    assert fresh.routes() == {"0.weight": "matrix", "1.weight": "nadamw"}
+    assert_identical(snapshot(train(fresh, 2, start=1)), snapshot(train(saved, 2, start=1)))
 
 
 def test_numpy_scalars_from_a_sweep_are_stored_as_plain_numbers():
@@ -225,7 +228,8 @@ def test_a_stored_format_1_checkpoint_opens_whole():
     model = torch.nn.ParameterList(stored["weights"])
     optimizer = NAdamW(model.parameters())
     optimizer.load_state_dict(stored["optimizer"])
-    assert optimizer.state_dict()["param_groups"] == stored["optimizer"]["param_groups"]
+    migrated = {**stored["optimizer"]["param_groups"][0], "state_dtype": "int8", "nesterov_format": 2}
+    assert optimizer.state_dict()["param_groups"] == [migrated]
     assert_identical(optimizer.float32_weights(model), stored["float32_weights"])
     torch.testing.assert_close(optimizer.stock_state_dict()["state"], stored["moments"], rtol=1e-6, atol=0)
     assert_identical(optimizer.state[model[0]]["ema"], stored["optimizer"]["state"][0]["ema"])

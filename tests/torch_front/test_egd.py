@@ -212,10 +212,10 @@ def test_a_parameter_that_joins_late_is_probed_before_it_moves():
     assert 0 < (late - point()).abs().max() < 1
 
 
-def test_a_linear_loss_has_only_the_damping(backend):
+def test_a_zero_row_of_the_hessian_descends_as_under_sgd(backend):
     weight = point().detach().to(backend.device).requires_grad_()
-    EGD([weight], lr=0.1, damping=0.5).step(weight.sum)
-    assert_close(weight.cpu(), point() - 0.2)
+    EGD([weight], lr=0.1).step(lambda: weight.sum() + weight[0] ** 2)
+    assert_close(weight[1:].cpu(), point()[1:] - 0.1)
 
 
 def test_a_skipped_step_keeps_no_probe():

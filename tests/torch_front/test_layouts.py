@@ -4,13 +4,15 @@ import math
 
 import pytest
 import torch
+from backends import kernel_calls_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from runs import assert_identical, assert_matches, params_of, set_gradients, snapshot, train, weights
 from table import EACH_STOCK_CLASS, STOCK, over
 
 from nesterov.kernels.table import CHUNK
-from nesterov.torch import SGD, Adam, NAdam, _plan
+from nesterov.torch import SGD, Adam, NAdam
+from nesterov.torch._engine import planner
 
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 
@@ -25,9 +27,9 @@ def test_every_element_moves_and_no_neighbour_does(dtype, backend):
     optimizer = Adam(params, lr=0.5, rounding="nearest")
     optimizer.step()
     backend.check(optimizer)
-    for memory, length in zip(memories, lengths, strict=True):
+    for param, memory, length in zip(params, memories, lengths, strict=True):
         torch.testing.assert_close(memory.cpu(), torch.tensor([1] * 3 + [0.5] * length + [1] * 3, dtype=dtype))
-        assert optimizer.state[params[0]]["step"] == 1
+        assert optimizer.state[param]["step"] == 1
 
 
 LAYOUTS = {
@@ -93,7 +95,7 @@ def test_a_parameter_returns_to_the_kernel_with_its_gradients_layout():
             set_gradients([param := params_of(optimizer)[0]], step)
             param.grad = param.grad.contiguous(memory_format=layout)
             optimizer.step()
-        assert bool(ours._plan._fused) == (layout == torch.channels_last)
+        assert bool(kernel_calls_of(ours)) == (layout == torch.channels_last)
     assert_matches(ours, theirs)
 
 
@@ -216,10 +218,10 @@ def test_slices_of_one_flat_buffer_take_the_kernel():
     assert set(optimizer.paths().values()) == {"cpu"}
 
 
-def test_gradients_that_come_and_go_need_no_new_plan(backend, monkeypatch):
+def test_gradients_that_come_and_go_need_no_new_look_at_each_parameter(backend, monkeypatch):
     ours = train(NAdam(weights(device=backend.device), weight_decay=0.1), 1)
     theirs = train(torch.optim.NAdam(weights(), weight_decay=0.1), 1)
-    monkeypatch.setattr(_plan.Plan, "__init__", None)
+    monkeypatch.setattr(planner, "member_of", None)
     for step in range(1, 7):
         for optimizer in (ours, theirs):
             set_gradients(params_of(optimizer), step)
@@ -228,19 +230,18 @@ def test_gradients_that_come_and_go_need_no_new_plan(backend, monkeypatch):
     assert_matches(ours, theirs)
 
 
-def test_storage_that_moves_needs_no_new_plan_until_it_overlaps(backend, monkeypatch):
+def test_storage_that_moves_stays_on_its_path_until_it_overlaps(backend):
     ours = train(NAdam(weights([(6,), (6,)], device=backend.device)), 1)
     theirs = train(torch.optim.NAdam(weights([(6,), (6,)])), 1)
-    with monkeypatch.context() as patch:
-        patch.setattr(_plan.Plan, "__init__", None)
-        for optimizer in (ours, theirs):
-            torch.nn.utils.vector_to_parameters(torch.cat(params_of(optimizer)).detach(), params_of(optimizer))
-            train(optimizer, 1)
+    for optimizer in (ours, theirs):
+        torch.nn.utils.vector_to_parameters(torch.cat(params_of(optimizer)).detach(), params_of(optimizer))
+        train(optimizer, 1)
+    backend.check(ours)
     for optimizer in (ours, theirs):
         params_of(optimizer)[1].data = params_of(optimizer)[0].data
         train(optimizer, 1)
     assert_matches(ours, theirs)
-    assert not ours._plan._fused
+    assert not kernel_calls_of(ours)
 
 
 @pytest.mark.parametrize("state_dtype", [None, torch.int8], ids=str)
@@ -265,7 +266,7 @@ def test_a_lazy_module_may_wait():
 
 def test_many_groups_share_one_kernel_call():
     optimizer = train(NAdam([{"params": [p], "lr": 0.01 / (1 + i)} for i, p in enumerate(weights([(3,)] * 465))]), 1)
-    assert len(optimizer._plan._fused) == 1
+    assert len(kernel_calls_of(optimizer)) == 1
 
 
 @pytest.mark.parametrize("options", [{}, {"momentum": 0.9}, {"momentum": 0.9, "nesterov": True}])

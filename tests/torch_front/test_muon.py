@@ -8,6 +8,7 @@ import weakref
 import pytest
 import runs
 import torch
+from backends import calls_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from runs import assert_identical, set_gradients, snapshot, through_disk, train
@@ -15,7 +16,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from nesterov import schedules
-from nesterov.torch import AdamW, Muon, NAdamW, _muon_batches, step_in_backward
+from nesterov.torch import AdamW, Muon, NAdamW, step_in_backward
+from nesterov.torch._muon import batches
 
 SHAPES = [(24, 8), (8, 24), (24, 8), (5, 5), (1, 7)]
 
@@ -221,11 +223,13 @@ def test_many_matrices_share_a_small_workspace(monkeypatch):
     shapes = [(8, 6)] * 7 + [(5, 8, 6)]
     roomy, cramped = weights(shapes), weights(shapes)
     train(Muon([{"params": roomy, "route": "stack"}], lr=0.02), 2)
-    monkeypatch.setattr(_muon_batches, "_CPU_BATCH_ELEMENTS", 100)
+    monkeypatch.setattr(batches, "_CPU_BATCH_ELEMENTS", 100)
     optimizer = Muon([{"params": cramped, "route": "stack"}], lr=0.02)
     train(optimizer, 2)
     assert_close(cramped, roomy)
-    storages = {(s.data_ptr(), s.nbytes()) for batch in optimizer._batches for s in [batch._stack.untyped_storage()]}
+    storages = {
+        (s.data_ptr(), s.nbytes()) for call in calls_of(optimizer) for s in [call.stack.tensor.untyped_storage()]
+    }
     assert [size for _, size in storages] == [cramped[-1].nbytes]
 
 
@@ -255,6 +259,76 @@ def test_an_untied_output_embedding_goes_to_nadamw():
     assert Muon(model).routes() == {"0.weight": "matrix", "1.weight": "nadamw"}
 
 
+class Named(nn.Module):
+    def __init__(self, *names):
+        super().__init__()
+        for name in names:
+            self.register_parameter(name, nn.Parameter(torch.zeros(4, 4)))
+
+
+def blocks():
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 32), 2, enable_nested_tensor=False)
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        (lambda: nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 3)), ["2.weight"]),
+        (lambda: nn.Sequential(nn.Embedding(20, 8), blocks(), nn.Linear(8, 20)), ["0.weight", "2.weight"]),
+        (lambda: nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 3, 3)), ["1.weight"]),
+        (lambda: nn.ModuleDict({"value_head": nn.Linear(8, 8), "body": nn.Linear(8, 8)}), ["value_head.weight"]),
+        (lambda: nn.ModuleDict({"rnn": nn.GRU(3, 8), "out": nn.Linear(8, 5)}), ["out.weight"]),
+        (blocks, []),
+        (lambda: nn.Linear(4, 3), []),
+        (lambda: Named("ensemble_weight", "membrane", "token_mixer", "unbiased"), []),
+        (lambda: Named("posemb", "cls_token", "pos_embedding"), ["posemb", "cls_token", "pos_embedding"]),
+    ],
+)
+def test_of_the_matrices_only_embeddings_and_output_layers_go_to_nadamw(model, expected):
+    routes = Muon(model := model()).routes()
+    assert [name for name, p in model.named_parameters() if p.dim() > 1 and routes[name] == "nadamw"] == expected
+
+
+def test_biases_and_norms_are_not_decayed():
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4))
+    before = copy.deepcopy(model.state_dict())
+    set_gradients(model.parameters(), 0, scale=0)
+    Muon(model, lr=0.5).step()
+    decayed = {name: 0.95 * value if value.dim() == 2 else value for name, value in before.items()}
+    assert_close(model.state_dict(), decayed)
+
+
+def test_the_unclamped_factor_shortens_a_wide_matrix_step():
+    steps = []
+    for adjust_lr_fn in ("original", "spectral_unclamped"):
+        (weight,) = params = [nn.Parameter(torch.zeros(4, 16))]
+        train(Muon(params, adjust_lr_fn=adjust_lr_fn), 1)
+        steps.append(weight.detach())
+    assert_close(steps[1], steps[0] / 2)
+
+
+def test_a_first_gradient_may_arrive_late(backend):
+    ours, stock = weights(device=backend.device), weights()
+    for kind, params in ((Muon, ours), (torch.optim.Muon, stock)):
+        optimizer = kind(params, lr=0.02)
+        for step in range(4):
+            set_gradients(params, step)
+            params[2].grad = params[2].grad if step > 1 else None
+            optimizer.step()
+    assert_moved_alike([param.cpu() for param in ours], stock, weights())
+
+
+def test_it_steps_in_backward():
+    early, late = Everything(), Everything()
+    hooked, usual = Muon(early, lr=0.02), Muon(late, lr=0.02)
+    with step_in_backward(hooked):
+        for model in (early, late) * 2:
+            sum(param.sin().sum() for param in model.parameters()).backward()
+            usual.step()
+            usual.zero_grad()
+    assert_close(early.state_dict(), late.state_dict())
+
+
 def test_the_last_matching_pattern_overrides_a_route():
     routes = Muon(Everything(), routes={"*": "nadamw", "h*.weight": "matrix"}).routes()
     assert {name for name, route in routes.items() if route != "nadamw"} == {"hidden.weight", "words.weight"}
@@ -272,7 +346,7 @@ def test_the_last_matching_pattern_overrides_a_route():
         (lambda model: Muon(model, beta2=1.0), r"beta2 must lie in \[0, 1\)"),
         (lambda model: Muon(model, ns_steps=-1), "whole number"),
         (lambda model: Muon(model, variant="paper"), "unknown variant"),
-        (lambda model: step_in_backward(Muon(model)), "needs a whole step"),
+        (lambda model: Muon(model.add_module("lazy", nn.LazyLinear(2)) or model), "lazy.weight has no shape yet"),
     ],
 )
 def test_bad_requests_name_their_cause(build, message):
@@ -295,7 +369,7 @@ def test_a_model_steps_as_its_parts_would_under_one_cycle(nesterov, elementwise)
     optimizers = [
         whole,
         Muon(matrices, nesterov=nesterov, adjust_lr_fn="match_rms_adamw"),
-        elementwise(rest, betas=(0.95, 0.9), eps=1e-7, weight_decay=0.1),
+        elementwise(rest, betas=(0.95, 0.9), eps=1e-7, weight_decay=0),
     ]
     schedulers = [torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=8) for optimizer in optimizers]
     for step in range(6):
@@ -386,7 +460,10 @@ def test_the_average_moves_once_a_step():
     optimizer, expected = Muon(model, lr=0.1, ema_decay=0.75), clones(params)
     for step in range(3):
         train(optimizer, 1, start=step)
-        expected = [average.lerp(param, 0.25) for average, param in zip(expected, params, strict=True)]
+        expected = [
+            average.lerp(param, 0.25 / (1 - 0.75 ** (step + 1)))
+            for average, param in zip(expected, params, strict=True)
+        ]
     with optimizer.averaged_weights():
         assert_close(params, expected)
 

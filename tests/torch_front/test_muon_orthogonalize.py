@@ -6,16 +6,16 @@ import pytest
 import torch
 from torch.optim._muon import _zeropower_via_newtonschulz as torchs
 
-from nesterov.torch import _muon_gram, _orthogonalize
-from nesterov.torch._orthogonalize import NewtonSchulz, Orthogonalizer
+from nesterov.torch._muon import gram, newton_schulz
+from nesterov.torch._muon.newton_schulz import NewtonSchulz, Orthogonalizer
 
 DEFAULT = NewtonSchulz((3.4445, -4.775, 2.0315), 5, 1e-7)
 
 
 @pytest.fixture
 def small_counts_as_large(monkeypatch):
-    monkeypatch.setattr(_orthogonalize, "_LARGE", 8)
-    monkeypatch.setattr(_muon_gram, "_BLOCK_ROWS", 16)
+    monkeypatch.setattr(newton_schulz, "_LARGE", 8)
+    monkeypatch.setattr(gram, "_BLOCK_ROWS", 16)
 
 
 def with_singular_values(values, rows, columns):
@@ -81,7 +81,7 @@ def test_one_bad_matrix_spares_its_batch(shape, poison):
 
 def test_nearly_parallel_rows_do_not_diverge(monkeypatch):
     """Their second singular value lands on the polynomial's peak, where the Gram matrix's rounding matters most."""
-    monkeypatch.setattr(_orthogonalize, "_LARGE", 8)
+    monkeypatch.setattr(newton_schulz, "_LARGE", 8)
     torch.manual_seed(0)
     batch = torch.zeros(400, 32, 64)
     for matrix in batch:
@@ -94,6 +94,6 @@ def test_nearly_parallel_rows_do_not_diverge(monkeypatch):
 def test_a_processor_without_bfloat16_uses_float32(monkeypatch):
     cpu, large = torch.device("cpu"), (768, 768)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
-    assert _orthogonalize.working_dtype(cpu, 1, large) == torch.float32
+    assert newton_schulz.working_dtype(cpu, 1, large) == torch.float32
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
-    assert _orthogonalize.working_dtype(cpu, 1, large) == torch.bfloat16
+    assert newton_schulz.working_dtype(cpu, 1, large) == torch.bfloat16

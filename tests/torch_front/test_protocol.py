@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import nesterov.torch
 from nesterov import schedules
-from nesterov.kernels.graph import trace
+from nesterov.kernels.graph import graph_of
 from nesterov.torch import NAG, SGD, Adam, NAdam, RMSprop
 
 
@@ -46,10 +46,9 @@ def test_errors_are_torchs(case, options):
         (NAdam, {"momentum_schedule": 0.9}, TypeError, "function of the step"),
         (NAdam, {"rounding": "up"}, ValueError, "rounding"),
         (NAdam, {"state_dtype": torch.float16}, ValueError, "state_dtype must be"),
-        (NAdam, {"state_dtype": "int8"}, TypeError, "torch.dtype"),
+        (NAdam, {"state_dtype": 8}, TypeError, "torch.dtype"),
         (NAdam, {"state_dtype": torch.int8, "rounding": "nearest"}, ValueError, "stalls"),
         (NAdam, {"state_dtype": torch.int8, "differentiable": True}, ValueError, "differentiable"),
-        (NAdam, {"state_dtype": torch.int8, "eps": 0}, ValueError, "eps > 0"),
         (NAdam, {"weight_correction": True}, ValueError, "needs bfloat16 weights"),
         (NAdam, {"max_grad_norm": 0}, ValueError, "must be positive"),
         (NAdam, {"ema_decay": 1.5}, ValueError, "ema_decay"),
@@ -147,7 +146,7 @@ def test_one_cycle_over_two_groups_without_recompiling(case, as_tensor, backend)
         for step in range(6):
             train(optimizer, 1, step).param_groups[0]["weight_decay"] = step / 100
             scheduler.step()
-            compiled.append(trace.cache_info().currsize)
+            compiled.append(graph_of.cache_info().currsize)
         assert compiled[0] == compiled[-1]
         return optimizer
 
@@ -156,10 +155,10 @@ def test_one_cycle_over_two_groups_without_recompiling(case, as_tensor, backend)
 
 
 def test_other_shapes_and_values_reuse_a_kernel():
-    train(NAdam(weights(), momentum_schedule=schedules.constant(0.9)), 1)
-    compiled = trace.cache_info().currsize
+    train(NAdam(weights(), momentum_schedule=schedules.sutskever(0.9, 5)), 1)
+    compiled = graph_of.cache_info().currsize
     train(NAdam(weights([(900, 7)]), lr=1, betas=(0.5, 0.6), eps=1, momentum_schedule=schedules.sutskever()), 1)
-    assert trace.cache_info().currsize == compiled
+    assert graph_of.cache_info().currsize == compiled
 
 
 @over(EACH_CLASS)
@@ -228,9 +227,9 @@ def test_differentiable_steps_have_correct_derivatives(case):
 
 
 @over([*EACH_STOCK_CLASS[:2], EACH_STOCK_CLASS[3]])
-def test_under_torch_compile_the_step_is_traced_once(case):
+def test_under_torch_compile_a_kernel_runs_or_the_plain_path_is_traced_once(case, backend):
     graphs = []
-    ours = case.ours(params := weights())
+    ours = case.ours(params := weights(device=backend.device))
     torch.compiler.reset()
     step = torch.compile(ours.step, backend=lambda graph, _: graphs.append(graph) or graph)
     counts = []
@@ -238,7 +237,7 @@ def test_under_torch_compile_the_step_is_traced_once(case):
         set_gradients(params, number)
         step()
         counts.append(len(graphs))
-    assert 0 < counts[1] == counts[-1] <= 2
+    assert counts[1:] == [backend.path == "plain"] * 3
     assert_matches(ours, train(case.stock(weights()), 4))
 
 

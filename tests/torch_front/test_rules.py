@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from runs import assert_matches, set_gradients, train, weights
+from runs import assert_matches, set_gradients, snapshot, train, weights
 from table import CASES, RISING, STOCK, case, over
 from transcription import trajectory
 
@@ -67,7 +67,8 @@ def test_momentum_variants_part_when_the_rate_changes(variant, expected):
 
 def test_warmup_schedule_is_torchs(backend):
     scheduled = NAdam(weights(device=backend.device), momentum_schedule=schedules.warmup(0.9))
-    assert_matches(train(scheduled, 4), train(torch.optim.NAdam(weights()), 4))
+    actual, expected = snapshot(train(scheduled, 4)), snapshot(train(torch.optim.NAdam(weights()), 4))
+    torch.testing.assert_close(actual, expected, rtol=1e-11, atol=1e-12, check_dtype=False)
 
 
 def test_a_schedule_may_be_any_function(backend):

@@ -23,7 +23,7 @@ def test_clipping_and_averaging_match_torchs_separate_passes(case, backend):
         ours.step()
         torch.testing.assert_close(ours.grad_norm.cpu(), torch.nn.utils.clip_grad_norm_(reference, 50.0))
         theirs.step()
-        torch._foreach_lerp_(averages, [param.detach() for param in reference], 0.1)
+        torch._foreach_lerp_(averages, [param.detach() for param in reference], 0.1 / (1 - 0.9 ** (step + 1)))
     torch.testing.assert_close(params, reference, check_device=False)
     torch.testing.assert_close([ours.state[param]["ema"].cpu() for param in params], averages)
 
@@ -67,13 +67,15 @@ def test_a_non_finite_norm_skips_the_whole_step(case, poison, mode, backend):
 
 
 def test_the_average_of_an_idle_weight_catches_up_except_in_skipped_steps():
-    optimizer = train(SGD(params := weights(), lr=1.0, ema_decay=0.5, max_grad_norm=100.0), 1)
+    optimizer = train(SGD(params := weights(), lr=1.0, ema_decay=0.5, max_grad_norm=100.0), 2)
     params[1].grad = None
     gap = optimizer.state[params[1]]["ema"] - params[1]
     optimizer.step()
     params[0].grad.fill_(torch.nan)
     optimizer.step()
-    torch.testing.assert_close(optimizer.state[params[1]]["ema"] - params[1], gap / 2)
+    torch.testing.assert_close(
+        optimizer.state[params[1]]["ema"] - params[1], gap * 3 / 7
+    )  # of the shares 1/8, 1/4 and 1/2
 
 
 def test_the_average_is_swapped_in_and_out_exactly():
@@ -146,7 +148,6 @@ def test_stepping_in_backward_survives_a_load_and_can_be_removed():
         (lambda: NAdam(weights(), max_grad_norm=1.0), ValueError, "max_grad_norm"),
         (lambda: NAdam(weights(), differentiable=True), ValueError, "differentiable"),
         (lambda: NAG(weights()), ValueError, "whole step"),
-        (lambda: step_in_backward(SGD(weights()))._optimizer, ValueError, "already"),
         (lambda: torch.optim.SGD(weights()), TypeError, "nesterov.torch"),
     ],
 )

@@ -1,5 +1,5 @@
-"""Programs over one tensor, and the back ends that run them over many.
+"""From a rule to one pass over memory. docs/architecture.md follows the way.
 
-A program (`step.Step`) maps stored arrays to stored arrays. `plain` calls it on torch tensors. `graph` calls
-it on placeholders and records the arithmetic, which `cpu` and `gpu` compile into one pass over memory.
+`tracing` records a rule's arithmetic as `nodes`. `step` surrounds it with the `storage` formats, `graph` cuts it
+into passes, and a back end runs each pass over many tensors: `cpu`, `gpu` or `plain`.
 """

@@ -1,65 +1,85 @@
 """Which arrays an optimizer keeps beside a weight, and in what precision."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from enum import Enum, auto
+from functools import cache
 
-from nesterov.rules import Moment, Rule
+from nesterov.rules import Moment, Scalar
 
-from .graph import ITEM_SIZES, Scope
-from .storage import scale_name
+from .nodes import ITEM_SIZES, Operand, Scope
+from .storage import scale_name, working_dtype
+from .tracing import Formula, outline
 
 MIN_QUANTIZED = 4096
 """Smaller tensors, which are mostly biases and norms, keep float32 state under `state_dtype="int8"`."""
 
+STATE_DTYPES = ("float64", "float32", "bfloat16", "int8")
 
-class Buffer(NamedTuple):
-    dtype: str
-    scope: Scope
+
+class Counting(Enum):
+    """When `step` is kept. torch's SGD and Muon keep none, and their state has exactly torch's keys where it can."""
+
+    ALWAYS = auto()
+    IF_READ = auto()
+    UNTIL_BEGUN = auto()  # the rule only asks whether this is the first step, so the count is dropped after that
 
 
 @dataclass(frozen=True)
 class Buffers:
-    rule: Rule
+    formula: Formula
     state_dtype: str | None = None
     stochastic: bool = True
     corrected: bool = False
     averaged: bool = False
-    always_count: bool = False
+    counting: Counting = Counting.ALWAYS
+    step_dtype: str = "float64"  # float32 stops counting at 2^24
 
     def __post_init__(self) -> None:
-        if self.state_dtype not in (None, "float64", "float32", "bfloat16", "int8"):
+        if self.state_dtype not in (None, *STATE_DTYPES):
             raise ValueError(f"state_dtype must be float64, float32, bfloat16 or int8, not {self.state_dtype}")
         if self.state_dtype == "int8" and not self.stochastic:
             raise ValueError("8-bit state stalls under rounding='nearest'; use rounding='stochastic'")
-        if self.state_dtype and not self.rule.moments:
-            raise ValueError("state_dtype was given, but without momentum there is no state")
-        for moment in self.rule.moments:
+        if not self.moments and self.state_dtype:
+            raise ValueError("state_dtype was given, but with these settings there is no state to store")
+        for name, moment in self.moments.items():
             if self.state_dtype and 8 * ITEM_SIZES[self.state_dtype] < moment.min_bits:
                 raise ValueError(
-                    f"state_dtype={self.state_dtype} is too coarse for {moment.name}, which needs at least "
-                    f"{moment.min_bits} bits; choose a wider one, or turn off amsgrad or centered"
+                    f"state_dtype={self.state_dtype} is too coarse for {name}, which with these settings needs at "
+                    f"least {moment.min_bits} bits"
                 )
 
-    def beside(self, weight_dtype: str, quantizable: bool) -> dict[str, Buffer]:
-        """The state of one weight, by name. Complex weights count as pairs of real ones."""
-        arrays = {}
-        for moment in self.rule.moments:
-            dtype = self._moment_dtype(moment, weight_dtype, quantizable)
-            arrays[moment.name] = Buffer(dtype, Scope.ELEMENT)
-            if "int8" in dtype:
-                arrays[scale_name(moment.name)] = Buffer("float32", Scope.BLOCK)
-        if self.corrected and weight_dtype == "bfloat16":
-            arrays["correction"] = Buffer("int8", Scope.ELEMENT)
-        if self.averaged:  # an average moves too little per step for 16 bits
-            arrays["ema"] = Buffer("float64" if weight_dtype == "float64" else "float32", Scope.ELEMENT)
+    @property
+    def always_counts(self) -> bool:
+        return self.counting is Counting.ALWAYS
 
-        rule, counters = self.rule, {}
-        narrow = any(ITEM_SIZES[dtype] < 4 for dtype in [weight_dtype, *[b.dtype for b in arrays.values()]])
-        if rule.counts_steps or rule.scheduled or self.always_count or (narrow and self.stochastic):
-            counters["step"] = Buffer("float32", Scope.SCALAR)
-        if rule.tracks_product:  # torch keeps its own in float32, and results follow that rounding
-            counters["mu_product"] = Buffer("float32" if rule.variant == "torch" else "float64", Scope.SCALAR)
-        return {**counters, **arrays}
+    @property
+    def moments(self) -> dict[str, Moment]:
+        return {name: each for name, each in outline(self.formula).state.items() if isinstance(each, Moment)}
+
+    @property
+    def scalars(self) -> dict[str, Scalar]:
+        return {name: each for name, each in outline(self.formula).state.items() if isinstance(each, Scalar)}
+
+    @cache  # noqa: B019  (there are as few of these as there are kernels)
+    def beside(self, weight_dtype: str, quantizable: bool) -> dict[str, Operand]:
+        """The state of one weight, by name. Complex weights count as pairs of real ones."""
+        arrays = []
+        for name, moment in self.moments.items():
+            arrays.append(Operand(name, self._moment_dtype(moment, weight_dtype, quantizable), Scope.ELEMENT))
+            if "int8" in arrays[-1].dtype:
+                arrays.append(Operand(scale_name(name), "float32", Scope.BLOCK))
+        if self.corrected and weight_dtype == "bfloat16":
+            arrays.append(Operand("correction", "int8", Scope.ELEMENT))
+
+        counters = [Operand(name, f"float{each.bits}", Scope.SCALAR) for name, each in self.scalars.items()]
+        if self.stochastic and min(ITEM_SIZES[dtype] for dtype in [weight_dtype, *(a.dtype for a in arrays)]) < 4:
+            counters.insert(0, Operand("step", "float64", Scope.SCALAR))  # it seeds the rounding, so it must go on
+        elif self.always_counts or (self.counting is Counting.IF_READ and outline(self.formula).reads_step):
+            counters.insert(0, Operand("step", self.step_dtype, Scope.SCALAR))
+        if self.averaged:  # an average moves too little per step for 16 bits
+            arrays.append(Operand("ema", working_dtype(weight_dtype), Scope.ELEMENT))
+            counters.append(Operand("ema_weight", "float64", Scope.SCALAR))
+        return {operand.name: operand for operand in (*counters, *arrays)}
 
     def _moment_dtype(self, moment: Moment, weight_dtype: str, quantizable: bool) -> str:
         if self.state_dtype == "int8":

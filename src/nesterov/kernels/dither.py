@@ -1,20 +1,20 @@
 """Random bits for stochastic rounding, as a pure function of the step, the tensor and the element."""
 
-from typing import Any
-
 from nesterov.rules import Array
 
+from .values import astype, index
 
-def dither(xp: Any, step: Array, ordinal: Array, index: Array) -> Array:
+
+def dither(step: Array, ordinal: Array) -> Array:
     """A uniform int32 for each element. Its top bits are the best.
 
     Unbiased rounding needs bits that are fresh at each step. Across elements, pairwise independence is
     enough, so the costly hash runs once per tensor and picks `a` and `b` of the universal hash `a·index + b`.
     int32 arithmetic wraps around on every back end.
     """
-    b = _hash(_hash(xp.astype(step, xp.int32)) + xp.astype(ordinal, xp.int32))
+    b = _hash(_hash(astype(step % 2**31, "int32")) + astype(ordinal, "int32"))
     a = _hash(b + 1) | 1
-    return index * a + b
+    return index() * a + b
 
 
 def _hash(x: Array) -> Array:

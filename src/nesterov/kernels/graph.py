@@ -1,209 +1,140 @@
-"""Records what a program computes, as a graph that a back end can compile."""
+"""Cuts a program into passes over memory, wherever it needs something of a whole tensor.
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from enum import IntEnum
-from functools import cache, partialmethod
-from typing import Any, NamedTuple, TypeAlias
-
-Program: TypeAlias = Callable[[Any, Mapping[str, Any]], dict[str, Any]]
-"""A pure, hashable function `(xp, inputs) -> outputs`. Each output is stored over the input of its name.
-
-Two names are special. The input `index` numbers the elements, and if the output `proceed` is false, nothing
-is stored for that tensor.
+Only the last pass writes the weight and its state. An earlier one just computes what later ones need to know, and
+they repeat its arithmetic, which costs less than storing it.
 """
 
-BLOCK = 128
-"""Elements that share a scale in 8-bit storage. This is part of the checkpoint format."""
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
 
-ITEM_SIZES = {
-    **{"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2},
-    **{"int32": 4, "int16": 2, "int8": 1, "uint8": 1},
-}
+from .nodes import Node, Operand, Scope, in_order, load, operands_of, rewritten
+from .values import Value, astype, constant
+
+Program: TypeAlias = Callable[[Mapping[str, Any]], dict[str, Any]]
+"""A pure, hashable function of values. Each output is stored over the operand of its name, except for these:"""
+
+PROCEED = "proceed?"  # a mask: if it is false, nothing is stored for that tensor
+FLUSH = "flush?"  # a mask: whether subnormals may be taken for zero
+SQUARES = "squares?"  # sums, from which the front end works out GRAD_FACTOR before any other pass
+
+GRAD_FACTOR = Operand("grad factor", "float64", Scope.SCALAR)
+PRESENT = Operand("is present", "float64", Scope.NUMBER)  # 0 leaves a tensor out
+WORKSPACE = "work space"
+"""The operand through which an array goes to the function of `xp.apply`, and comes back to be multiplied by GAIN."""
+
+GAIN = Operand("work space gain", "float64", Scope.NUMBER)
+
+IDENTITIES = {"sum": 0.0, "max": -math.inf}
+"""Each reduction's result for no elements."""
 
 
-class Scope(IntEnum):
-    """How many values an operand has for each tensor."""
+class Reduction(NamedTuple):
+    """A back end reduces each chunk into `parts`, and each tensor's parts into `total`."""
 
-    NUMBER = 0  # one, passed by value as a float64
-    SCALAR = 1  # one, in memory
-    BLOCK = 2  # one for each BLOCK elements
-    ELEMENT = 3
-    CHUNK = 4  # an output only: the float64 sum over each chunk of work
-
-
-class Operand(NamedTuple):
-    name: str
-    dtype: str
-    scope: Scope
-
-
-PRESENT = Operand("present", "float64", Scope.NUMBER)
-"""Every graph has this operand. A tensor for which it is 0 is left alone."""
+    op: str  # "sum" or "max"
+    of: Node
+    parts: Operand
+    total: Operand
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
-    """A value that a kernel will compute. Arithmetic on nodes makes more nodes."""
+class Pass:
+    """The *prologue* computes all that is one number per tensor. The *body* then runs over the elements."""
 
-    op: str
-    args: tuple[Node, ...]
-    dtype: str
-    scope: Scope
-    detail: Any = None  # the value of a constant, or the operand of a load
+    proceed: Node
+    flush: Node
+    stores: dict[Operand, Node]
+    reductions: tuple[Reduction, ...] = ()
 
-    def _combine(self, op: str, other: Any, *, swap: bool = False, dtype: str | None = None) -> Node:
-        args = _alike(other, self) if swap else _alike(self, other)
-        return _apply(op, args, dtype or args[0].dtype)
+    @property
+    def counters(self) -> dict[Operand, Node]:
+        return {operand: value for operand, value in self.stores.items() if operand.scope == Scope.SCALAR}
 
-    __add__, __radd__ = partialmethod(_combine, "add"), partialmethod(_combine, "add", swap=True)
-    __sub__, __rsub__ = partialmethod(_combine, "sub"), partialmethod(_combine, "sub", swap=True)
-    __mul__, __rmul__ = partialmethod(_combine, "mul"), partialmethod(_combine, "mul", swap=True)
-    __truediv__, __rtruediv__ = partialmethod(_combine, "div"), partialmethod(_combine, "div", swap=True)
-    __and__, __or__ = partialmethod(_combine, "and"), partialmethod(_combine, "or")
-    __lshift__, __rshift__ = partialmethod(_combine, "shl"), partialmethod(_combine, "shr")
-    __xor__, __rpow__ = partialmethod(_combine, "xor"), partialmethod(_combine, "pow", swap=True)
-    __gt__ = partialmethod(_combine, "greater", dtype="bool")
-    __lt__ = partialmethod(_combine, "greater", dtype="bool", swap=True)
+    @property
+    def arrays(self) -> dict[Operand, Node]:
+        return {operand: value for operand, value in self.stores.items() if operand.scope > Scope.SCALAR}
 
-    def __pow__(self, exponent: Any) -> Node:
-        return Tracer.sqrt(self) if exponent == 0.5 else self._combine("pow", exponent)
+    def body(self) -> list[Node]:
+        """Its nodes in order, down to the per-tensor values that they read."""
+        return in_order([*self.arrays.values(), *(each.of for each in self.reductions)], lambda each: each.varies)
 
-    def __neg__(self) -> Node:
-        return self._combine("mul", -1)
+    def coefficients(self) -> list[Node]:
+        """What the prologue hands to the body."""
+        return [each for each in self.body() if not each.varies and each.op != "constant"]
 
-    def __abs__(self) -> Node:
-        return _apply("abs", (self,), self.dtype)
+    def array_operands(self) -> list[Operand]:
+        read = [each.detail for each in self.body() if each.op == "load" and each.varies]
+        return [*dict.fromkeys([*read, *self.arrays])]
 
-    def __bool__(self) -> bool:
-        raise TypeError("a program cannot branch on a value; use xp.where")
-
-
-def _apply(op: str, args: tuple[Node, ...], dtype: str) -> Node:
-    return Node(op, args, dtype, max(arg.scope for arg in args))
-
-
-def _alike(*values: Any) -> tuple[Node, ...]:
-    """Give the values the dtype of the one with the widest scope, as torch does with scalars."""
-    dtype = max((value for value in values if isinstance(value, Node)), key=lambda node: node.scope).dtype
-    return tuple(Tracer.astype(value, dtype) for value in values)
-
-
-class Tracer:
-    """The `xp` of a program that is being recorded. `plain.TorchOps` has the same names."""
-
-    float64, float32, float16, bfloat16 = "float64", "float32", "float16", "bfloat16"
-    int32, int16, int8, uint8 = "int32", "int16", "int8", "uint8"
-
-    @staticmethod
-    def astype(x: Any, dtype: str) -> Node:
-        if not isinstance(x, Node):
-            return Node("constant", (), dtype, Scope.NUMBER, x if "int" in dtype else float(x))
-        if x.dtype == dtype:
-            return x
-        # Few processors convert bfloat16, which is the upper half of a float32.
-        if x.dtype == "bfloat16":
-            bits: Any = Tracer.astype(Tracer.bitcast(x, "int16"), "int32")
-            return Tracer.astype(Tracer.bitcast(bits << 16, "float32"), dtype)
-        if dtype == "bfloat16":
-            x = Tracer.astype(x, "float32")
-            bits = Tracer.bitcast(x, "int32")
-            to_even = Tracer.where(Tracer.isnan(x), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
-            return Tracer.bitcast(Tracer.astype(to_even, "int16"), dtype)
-        if {x.dtype, dtype} == {"float16", "float64"}:  # nor do they go between these in one step
-            x = Tracer.astype(x, "float32")
-        return _apply("astype", (x,), dtype)
-
-    @staticmethod
-    def scalar(x: Node) -> Node:
-        """A counter as a float64."""
-        return Tracer.astype(x, "float64")
-
-    @staticmethod
-    def bitcast(x: Node, dtype: str) -> Node:
-        return _apply("bitcast", (x,), dtype)
-
-    @staticmethod
-    def sqrt(x: Node) -> Node:
-        return _apply("sqrt", (x,), x.dtype)
-
-    @staticmethod
-    def floor(x: Node) -> Node:
-        return _apply("floor", (x,), x.dtype)
-
-    @staticmethod
-    def isnan(x: Node) -> Node:
-        return _apply("isnan", (x,), "bool")
-
-    @staticmethod
-    def where(condition: Node, a: Any, b: Any) -> Node:
-        a, b = _alike(a, b)
-        return _apply("where", (condition, a, b), a.dtype)
-
-    @staticmethod
-    def maximum(a: Any, b: Any) -> Node:
-        """The larger value, or NaN if either is."""
-        return Tracer.where(a > b if "int" in a.dtype else (a > b) | Tracer.isnan(a), a, b)
-
-    @staticmethod
-    def minimum(a: Any, b: Any) -> Node:
-        return Tracer.where(a < b if "int" in a.dtype else (a < b) | Tracer.isnan(a), a, b)
-
-    @staticmethod
-    def block_max(x: Node) -> Node:
-        """The largest of each block of non-negative integers."""
-        return Node("block_max", (x,), x.dtype, Scope.BLOCK)
-
-    @staticmethod
-    def spread(per_block: Node, like: Node) -> Node:
-        """Each block's value at each of its elements. A kernel holds whole blocks, so it broadcasts."""
-        return per_block
+    def rewritten(self, rewrite: Callable[[Node], Node]) -> "Pass":
+        roots = [self.proceed, self.flush, *self.stores.values(), *(each.of for each in self.reductions)]
+        new = rewritten(roots, rewrite)
+        stores = {operand: new[value] for operand, value in self.stores.items()}
+        reductions = tuple(each._replace(of=new[each.of]) for each in self.reductions)
+        return Pass(new[self.proceed], new[self.flush], stores, reductions)
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A program for one combination of dtypes, cut in two.
-
-    The *prologue* runs once per tensor: it computes `proceed` and `coefficients`, and stores `counters`.
-    The *body* runs over the elements, and stores `arrays`.
-    """
+    """A program for one combination of dtypes. `measure` yields the squares of the gradient, if it is clipped."""
 
     operands: tuple[Operand, ...]
-    proceed: Node
-    coefficients: tuple[Node, ...]
-    counters: dict[Operand, Node]
-    arrays: dict[Operand, Node]
+    measure: Pass | None
+    passes: tuple[Pass, ...]
 
-    def in_scope(self, *scopes: Scope) -> list[Operand]:
-        return [operand for operand in self.operands if operand.scope in scopes]
+    @property
+    def all_passes(self) -> tuple[Pass, ...]:
+        return (self.measure, *self.passes) if self.measure else self.passes
 
 
 @cache
-def trace(program: Program, operands: tuple[Operand, ...]) -> Graph:
-    operands = (*operands, PRESENT)
-    inputs: dict[str, Any] = {o.name: Node("load", (), o.dtype, o.scope, o) for o in operands}
-    outputs = program(Tracer, {**inputs, "index": Node("index", (), "int32", Scope.ELEMENT)})
-    proceed = inputs[PRESENT.name] > 0
-    if "proceed" in outputs:
-        proceed &= outputs.pop("proceed")
-    stores = {operand: outputs[operand.name] for operand in operands if operand.name in outputs}
-    counters = {o: Tracer.astype(node, o.dtype) for o, node in stores.items() if o.scope == Scope.SCALAR}
-    arrays = {operand: node for operand, node in stores.items() if operand.scope > Scope.SCALAR}
-    return Graph(operands, proceed, _coefficients(arrays.values()), counters, arrays)
+def graph_of(program: Program, operands: tuple[Operand, ...]) -> Graph:
+    inputs = {operand.name: Value.of(operand) for operand in operands}
+    outputs = program(inputs)
+    always, never = constant(True, "bool"), constant(False, "bool")
+    stores = {o: astype(outputs[o.name], o.dtype).node for o in operands if o.name in outputs}
+    proceed = outputs.get(PROCEED, always) if PRESENT not in operands else Value.of(PRESENT) > 0
+    whole = Pass(proceed.node, outputs.get(FLUSH, never).node, stores)
+
+    cuts = _Cuts(inputs)
+    squares = tuple(cuts.reduction(each.node) for each in outputs.get(SQUARES, ()))
+    last = whole.rewritten(cuts)
+    earlier = [replace(last, stores=stores, reductions=tuple(reductions)) for stores, reductions in cuts.passes]
+    measure = Pass(always.node, never.node, {}, squares) if squares else None
+    return Graph((*operands, *cuts.operands), measure, (*earlier, last))
 
 
-def _coefficients(roots: Iterable[Node]) -> tuple[Node, ...]:
-    """The per-tensor values that per-element arithmetic reads."""
-    reached: dict[Node, None] = {}
+class _Cuts:
+    """Replaces each function of a whole tensor by a load, and puts its argument in the earliest pass it can."""
 
-    def visit(node: Node) -> None:
-        if node not in reached:
-            reached[node] = None
-            for arg in node.args if node.scope > Scope.SCALAR else ():
-                visit(arg)
+    def __init__(self, inputs: Mapping[str, Value]) -> None:
+        self._inputs = inputs
+        self.operands: list[Operand] = []
+        self.passes: list[tuple[dict[Operand, Node], list[Reduction]]] = []
+        self._known_after: dict[Operand, int] = {}
 
-    for root in roots:
-        visit(root)
-    return tuple(node for node in reached if node.scope <= Scope.SCALAR and node.op != "constant")
+    def reduction(self, whole: Node) -> Reduction:
+        name = f"{whole.op} {len(self.operands) // 2}"
+        parts, total = Operand(f"parts of {name}", "float64", Scope.CHUNK), Operand(name, "float64", Scope.SCALAR)
+        self.operands += parts, total
+        return Reduction(whole.op, whole.args[0], parts, total)
+
+    def __call__(self, whole: Node) -> Node:
+        if whole.op not in ("sum", "max", "apply"):
+            return whole
+        number = max((self._known_after.get(operand, 0) for operand in operands_of(whole.args)), default=0)
+        if number == len(self.passes):
+            self.passes.append(({}, []))
+        stores, reductions = self.passes[number]
+        if whole.op == "apply":
+            workspace = self._inputs[WORKSPACE]
+            stores[workspace.node.detail] = astype(Value(whole.args[0]), workspace.dtype).node
+            self._known_after[workspace.node.detail] = number + 1
+            result: Node = (Value.of(GAIN) * astype(workspace, whole.dtype)).node
+            return result
+        reductions.append(reduction := self.reduction(whole))
+        self._known_after[reduction.total] = number + 1
+        return load(reduction.total)

@@ -1,86 +1,124 @@
-"""The programs that back ends run: a whole optimizer step over one tensor, and its gradient's norm."""
+"""The programs that back ends run. Each maps one tensor's stored operands to new ones."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from nesterov.rules import Array, Clock, Hyper, Rule, State, stages
-from nesterov.rules.momentum import look_ahead
+from nesterov.rules import Array, Moment
+from nesterov.rules.language import Declaration
 
-from . import storage
+from . import storage, subnormals
 from .dither import dither
+from .graph import FLUSH, GRAD_FACTOR, PROCEED, SQUARES
+from .nodes import ITEM_SIZES, Scope, node
+from .storage import Stored
+from .tracing import Formula, Update, trace
+from .values import Value, astype, constant, isnan, operation, where
+
+HUGE_SCALE = 2.0**-600
+"""The last of `SQUARES` is that of float64 gradients whose squares would overflow, each times this."""
+
+_AFTER_THE_FIRST = 2  # t, where no count is kept
 
 
 @dataclass(frozen=True)
 class Step:
-    """Read, scale the gradient, apply the rule, decay, average, round and write.
+    """Read, scale the gradient, apply the rule, average, round and write.
 
-    The inputs are `weight`, `grad`, the rule's moments, `step`, `ordinal` (the tensor's number in its
-    optimizer), the fields of `Hyper`, and what the rule needs of `mu_product`, `mu` and `mu_next`. These
-    switch a stage on by being there: `grad_factor` (NaN skips the step), `correction`, `ema` and each
-    moment's scale.
+    The operands are `weight`, `grad`, `ordinal` (the tensor's number in its optimizer), and the formula's settings
+    and state. These switch a stage on by being there: `step`, `grad_factor` (NaN skips the step), `correction`,
+    `ema` and each moment's scale.
     """
 
-    rule: Rule
-    decoupled: bool = False
+    formula: Formula
     maximize: bool = False
     stochastic: bool = True
-    looks_ahead: bool = False  # the gradient was taken at the point ahead, so the L2 penalty is too
+    measures_norm: bool = False
 
-    def __call__(self, xp: Any, stored: State) -> dict[str, Array]:
-        h = Hyper(*[stored[name] for name in Hyper._fields])
-        clock = self._clock(xp, stored, h)
-        weight = storage.read_weight(xp, stored)
-        state = {m.name: storage.read_moment(xp, m.name, stored, weight.dtype) for m in self.rule.moments}
-        new = {"step": clock.t, "mu_product": clock.product}
+    def __call__(self, stored: Stored) -> dict[str, Any]:
+        weight = storage.read_weight(stored)
+        new: dict[str, Any] = {SQUARES: _squares(stored["grad"])} if self.measures_norm else {}
+        grad = _scaled(astype(stored["grad"], weight.dtype), stored)
+        grad = -grad if self.maximize else grad
+        t, update = _traced(self.formula, stored, weight, grad)
+        old = {name: _read(stored, weight, name, declared) for name, declared in update.touched.items()}
+        new[FLUSH] = subnormals.may_flush(update.roots(), [x.node for x in (weight, grad, *old.values())])
 
-        g = xp.astype(stored["grad"], weight.dtype)
-        if "grad_factor" in stored:
-            factor = stored["grad_factor"]
-            new["proceed"] = _is_number(factor)
-            g = (-factor if self.maximize else factor) * g
-        elif self.maximize:
-            g = -g
-        if not self.decoupled:
-            at = look_ahead(weight, state["momentum_buffer"], clock.mu) if self.looks_ahead else weight
-            g = stages.with_l2_penalty(g, at, h)
-
-        change, moments = self.rule.update(xp, g, state, h, clock)
-        weight = weight - (stages.with_decoupled_decay(change, weight, h) if self.decoupled else change)
-        if "ema" in stored:
-            new["ema"] = stages.averaged(stored["ema"], weight, h)
-
-        noise = None
-        if self.stochastic and "index" in stored:
-            noise = dither(xp, clock.t, stored["ordinal"], stored["index"])
-        new.update(storage.write_weight(xp, weight, stored, noise))
-        for m in self.rule.moments:
-            new.update(storage.write_moment(xp, m, moments[m.name], stored[m.name].dtype, noise))
-        return new
-
-    def _clock(self, xp: Any, stored: State, h: Hyper) -> Clock:
-        t = xp.scalar(stored["step"]) + 1
-        momenta = (stored["mu"], stored["mu_next"]) if self.rule.scheduled else None
-        if not self.rule.tracks_product:
-            return self.rule.clock(h, t, None, momenta)
-        last = stored["mu_product"]
-        clock = self.rule.clock(h, t, xp.scalar(last), momenta)
-        # Multiply in the stored precision, as torch does.
-        return Clock(t, clock.mu, clock.mu_next, xp.scalar(last * xp.astype(clock.mu, last.dtype)))
+        moments = {}
+        for name, value in update.assigned.items():
+            if not isinstance(declared := update.touched[name], Moment):
+                new[name] = value
+            elif ITEM_SIZES[stored[name].dtype] >= 4 or not self.stochastic:  # random rounding reaches zero by itself
+                moments[name] = subnormals.settling(value, old[name], grad, declared.signed)
+            else:
+                moments[name] = value
+        weight = weight - update.change
+        noise = dither(t, stored["ordinal"]) if self.stochastic and _is_narrow(stored) else None
+        written = {**storage.write_weight(weight, stored, noise), **storage.write_moments(moments, stored, noise)}
+        return {**new, **written, **_averaged(stored, weight), **_gated(stored), "step": t}
 
 
-def average_only(xp: Any, stored: State) -> dict[str, Array]:
+def _traced(formula: Formula, stored: Stored, weight: Value, grad: Value) -> tuple[Value, Update]:
+    t = astype(stored["step"], "float64") + 1 if "step" in stored else constant(_AFTER_THE_FIRST, "float64")
+    return t, trace(
+        formula, weight, grad, t,
+        lambda name, declared: _read(stored, weight, name, declared),
+        lambda setting: astype(stored[setting.name], "float64"),
+    )  # fmt: skip
+
+
+def _read(stored: Stored, weight: Value, name: str, declared: Declaration) -> Any:
+    return storage.read_moment(name, stored, weight.dtype) if isinstance(declared, Moment) else stored[name]
+
+
+def _is_narrow(stored: Stored) -> bool:
+    arrays = [value for name, value in stored.items() if value.node.scope == Scope.ELEMENT and name != "grad"]
+    return any(ITEM_SIZES[array.dtype] < 4 for array in arrays)
+
+
+def _squares(grad: Value) -> list[Value]:
+    """A tensor's part in the squared norm. No finite gradient overflows it."""
+    wide = astype(grad, "float64")
+    parts = [wide]
+    if grad.dtype == "float64":
+        is_huge = abs(wide) > 2.0**480
+        parts = [where(is_huge, 0, wide), where(is_huge, wide, 0) * HUGE_SCALE]
+    return [Value(node("sum", ((part * part).node,), "float64", Scope.SCALAR)) for part in parts]
+
+
+def _scaled(grad: Value, stored: Stored) -> Any:
+    if GRAD_FACTOR.name not in stored:
+        return grad
+    factor = stored[GRAD_FACTOR.name]
+    first = where(factor < 2.0**-100, 2.0**-64, 1)  # the whole of such a factor would be subnormal in float32
+    return factor / first * (first * grad)
+
+
+def _gated(stored: Stored) -> dict[str, Array]:
+    return {PROCEED: ~isnan(stored[GRAD_FACTOR.name])} if GRAD_FACTOR.name in stored else {}
+
+
+def _averaged(stored: Stored, weight: Value) -> dict[str, Array]:
+    """The mean of the weights after each step so far. `ema_weight` is the sum of those steps' decayed shares."""
+    if "ema" not in stored:
+        return {}
+    decay, average = astype(stored["ema_decay"], "float64"), operation("finite", stored["ema"])
+    total = decay * stored["ema_weight"] + (1 - decay)
+    share = where(total > 0, (1 - decay) / total, 1)
+    return {"ema": average + share * (weight - average), "ema_weight": total}
+
+
+def average_only(stored: Stored) -> dict[str, Array]:
     """The step of a weight that has no gradient: it stays, and its average goes on approaching it."""
-    h = Hyper(lr=0.0, ema_decay=stored["ema_decay"])
-    new = {"ema": stages.averaged(stored["ema"], storage.read_weight(xp, stored), h)}
-    return {**new, "proceed": _is_number(stored["grad_factor"])} if "grad_factor" in stored else new
+    return {**_averaged(stored, storage.read_weight(stored)), **_gated(stored)}
 
 
-def _is_number(x: Array) -> Array:
-    return abs(x) > -1  # false for NaN alone
+@dataclass(frozen=True)
+class Shift:
+    """Move the weight by what a formula makes of the state, with no gradient, and leave the state as it is."""
 
+    formula: Formula
 
-def sum_of_squares(xp: Any, stored: State) -> dict[str, Array]:
-    """A tensor's part in the squared norm. Its `share` is below 1 if other processes hold copies of it."""
-    g = stored["grad"]
-    g = xp.astype(g, xp.float64 if g.dtype == xp.float64 else xp.float32)
-    return {"sum": stored["share"] * g * g}
+    def __call__(self, stored: Stored) -> dict[str, Array]:
+        weight = storage.read_weight(stored)
+        _, update = _traced(self.formula, stored, weight, constant(0, weight.dtype))
+        return {"weight": astype(weight - update.change, stored["weight"].dtype)}

@@ -5,11 +5,17 @@ probability equal to the remainder, so the stored value is right on average. Wit
 """
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from functools import reduce
+from operator import and_
+from typing import TypeAlias
 
-from nesterov.rules import Array, Moment, State
+from nesterov.rules import Array
 
 from .dither import top_bits
+from .values import astype, bitcast, block_max, isnan, maximum, minimum, operation, spread, where
+
+Stored: TypeAlias = Mapping[str, Array]
 
 _TWO, _SIGN, _EXPONENT = 0x40000000, -(2**31), 0x7F800000  # float32 bit patterns
 
@@ -18,69 +24,77 @@ def scale_name(name: str) -> str:
     return name + "_scale"
 
 
-def read_weight(xp: Any, stored: State) -> Array:
-    weight = stored["weight"]
-    weight = xp.astype(weight, xp.float64 if weight.dtype == xp.float64 else xp.float32)
-    return _join(xp, weight, stored["correction"]) if "correction" in stored else weight
+def working_dtype(stored_dtype: str) -> str:
+    return "float64" if stored_dtype == "float64" else "float32"
 
 
-def write_weight(xp: Any, weight: Array, stored: State, noise: Array | None) -> dict[str, Array]:
-    if stored["weight"].dtype == xp.bfloat16:
+def read_weight(stored: Stored) -> Array:
+    weight = astype(stored["weight"], working_dtype(stored["weight"].dtype))
+    return _join(weight, stored["correction"]) if "correction" in stored else weight
+
+
+def write_weight(weight: Array, stored: Stored, noise: Array | None) -> dict[str, Array]:
+    if stored["weight"].dtype == "bfloat16":
         # Noise could carry out of a NaN's payload and leave a number. A moment's NaN always gets here too.
-        weight = xp.where(xp.isnan(weight), math.nan, weight)
+        weight = where(isnan(weight), math.nan, weight)
     if "correction" in stored:
-        upper, lower = _split(xp, weight, noise)
+        upper, lower = _split(weight, noise)
         return {"weight": upper, "correction": lower}
-    return {"weight": _round(xp, weight, stored["weight"].dtype, noise)}
+    return {"weight": _round(weight, stored["weight"].dtype, noise)}
 
 
-def read_moment(xp: Any, name: str, stored: State, dtype: Any) -> Array:
+def read_moment(name: str, stored: Stored, dtype: str) -> Array:
     value = stored[name]
     if scale_name(name) in stored:
-        value = _dequantize(xp, value, stored[scale_name(name)])
-    return xp.astype(value, dtype)
+        value = _dequantize(value, stored[scale_name(name)])
+    return astype(value, dtype)
 
 
-def write_moment(xp: Any, moment: Moment, value: Array, dtype: Any, noise: Array | None) -> dict[str, Array]:
-    if dtype in (xp.int8, xp.uint8):
-        codes, scale = _quantize(xp, xp.astype(value, xp.float32), moment.signed, noise)
-        return {moment.name: codes, scale_name(moment.name): scale}
-    return {moment.name: _round(xp, value, dtype, noise)}
+def write_moments(moments: Mapping[str, Array], stored: Stored, noise: Array | None) -> dict[str, Array]:
+    coded = {name: astype(value, "float32") for name, value in moments.items() if scale_name(name) in stored}
+    new = {name: _round(value, stored[name].dtype, noise) for name, value in moments.items() if name not in coded}
+    if coded:
+        # An element that has blown up would take its block's scale with it. It starts afresh instead.
+        is_sound = reduce(and_, [_is_sound(value, stored[name].dtype == "int8") for name, value in coded.items()])
+        for name, value in coded.items():
+            new[name], new[scale_name(name)] = _quantize(value, is_sound, stored[name].dtype == "int8", noise)
+    return new
 
 
-def _round(xp: Any, x: Array, dtype: Any, noise: Array | None) -> Array:
-    if noise is None or dtype not in (xp.bfloat16, xp.float16):
-        return xp.astype(x, dtype)
-    x = xp.astype(x, xp.float32)
-    if dtype == xp.bfloat16:
-        return _upper_half(xp, _bits_before_cut(xp, x, 16, noise))
+def _round(x: Array, dtype: str, noise: Array | None) -> Array:
+    if noise is None or dtype not in ("bfloat16", "float16"):
+        return astype(x, dtype)
+    x = astype(x, "float32")
+    if dtype == "bfloat16":
+        return _upper_half(_bits_before_cut(x, 16, noise))
     # float16 has subnormals where float32 has none, so count in its steps instead of cutting bits.
-    power_of_two = xp.bitcast(xp.bitcast(x, xp.int32) & _EXPONENT, xp.float32)
-    spacing = xp.minimum(xp.maximum(power_of_two, 2.0**-14), 2.0**15) * 2.0**-10
-    uniform = xp.astype(top_bits(noise, 13), xp.float32) * 2.0**-13  # 13 bits keep the sum below exact
-    return xp.astype(xp.floor(x / spacing + uniform) * spacing, dtype)
+    power_of_two = bitcast(bitcast(x, "int32") & _EXPONENT, "float32")
+    spacing = minimum(maximum(power_of_two, 2.0**-14), 2.0**15) * 2.0**-10
+    uniform = astype(top_bits(noise, 13), "float32") * 2.0**-13  # 13 bits keep the sum below exact
+    return astype(operation("floor", x / spacing + uniform) * spacing, dtype)
 
 
-def _bits_before_cut(xp: Any, x: Array, cut: int, noise: Array | None) -> Array:
+def _bits_before_cut(x: Array, cut: int, noise: Array | None) -> Array:
     """The bits of a float32, such that dropping the last `cut` of them rounds it."""
-    return xp.bitcast(x, xp.int32) + (1 << (cut - 1) if noise is None else top_bits(noise, cut))
+    return bitcast(x, "int32") + (1 << (cut - 1) if noise is None else top_bits(noise, cut))
 
 
-def _upper_half(xp: Any, bits: Array) -> Array:
-    return xp.bitcast(xp.astype(bits >> 16, xp.int16), xp.bfloat16)
+def _upper_half(bits: Array) -> Array:
+    return bitcast(astype(bits >> 16, "int16"), "bfloat16")
 
 
 # A corrected weight is a float32 cut to 24 bits: the nearest bfloat16, and a signed byte of remainder.
 
 
-def _split(xp: Any, weight: Array, noise: Array | None) -> tuple[Array, Array]:
-    bits = _bits_before_cut(xp, weight, 8, noise)
-    return _upper_half(xp, bits + 0x8000), xp.astype(bits >> 8, xp.int8)
+def _split(weight: Array, noise: Array | None) -> tuple[Array, Array]:
+    bits = _bits_before_cut(weight, 8, noise)
+    return _upper_half(bits + 0x8000), astype(bits >> 8, "int8")
 
 
-def _join(xp: Any, upper: Array, lower: Array) -> Array:
-    joined = xp.bitcast(xp.bitcast(upper, xp.int32) + (xp.astype(lower, xp.int32) << 8), xp.float32)
-    return xp.where(abs(upper) > 0, joined, upper)  # a weight that the user has zeroed cannot borrow
+def _join(upper: Array, lower: Array) -> Array:
+    joined = bitcast(bitcast(upper, "int32") + (astype(lower, "int32") << 8), "float32")
+    # A weight that the user has set to zero or infinity has no remainder.
+    return where(operation("is_normal", upper, dtype="bool"), joined, upper)
 
 
 # An 8-bit code is the float32 `2 + |x| / scale` cut to three bits of mantissa. The exponent takes five bits,
@@ -89,23 +103,28 @@ def _join(xp: Any, upper: Array, lower: Array) -> Array:
 _CUT = 20
 _MIN_PEAK = 0x12800000  # 2^-90, which keeps a scale and its reciprocal normal
 _HEADROOM = 1 + 2.0**-20  # so that rounding errors cannot carry a block's peak past the top code
+_BLOWN_UP = 2.0**63  # the square of a larger gradient is beyond float32
 
 
-def _quantize(xp: Any, x: Array, signed: bool, noise: Array | None) -> tuple[Array, Array]:
-    magnitude = abs(x) if signed else x
+def _is_sound(x: Array, signed: bool) -> Array:
+    return abs(x) < _BLOWN_UP if signed else x < math.inf
+
+
+def _quantize(x: Array, is_sound: Array, signed: bool, noise: Array | None) -> tuple[Array, Array]:
+    magnitude = where(is_sound, abs(x) if signed else x, 0)
     top = 1.875 * 2.0 ** (16 if signed else 32) - 2
-    peak = xp.maximum(xp.block_max(xp.bitcast(magnitude, xp.int32)), _MIN_PEAK)
-    scale = xp.bitcast(peak, xp.float32) * (_HEADROOM / top)
-    shifted = magnitude * xp.spread(1 / scale, x) + 2
-    bits = _bits_before_cut(xp, shifted, _CUT, noise)
+    peak = maximum(block_max(bitcast(magnitude, "int32")), _MIN_PEAK)
+    scale = bitcast(peak, "float32") * (_HEADROOM / top)
+    shifted = magnitude * spread(1 / scale, x) + 2
+    bits = _bits_before_cut(shifted, _CUT, noise)
     if signed:
-        return xp.astype(((bits << 4) | (xp.bitcast(x, xp.int32) & _SIGN)) >> 24, xp.int8), scale
-    bits = xp.maximum(bits, _TWO + (1 << _CUT))  # a denominator never rounds to zero
-    return xp.astype(bits >> _CUT, xp.uint8), scale
+        return astype(((bits << 4) | (bitcast(x, "int32") & _SIGN)) >> 24, "int8"), scale
+    bits = maximum(bits, _TWO + (1 << _CUT))  # a denominator never rounds to zero
+    return astype(bits >> _CUT, "uint8"), scale
 
 
-def _dequantize(xp: Any, codes: Array, scale: Array) -> Array:
-    signed, code = codes.dtype == xp.int8, xp.astype(codes, xp.int32)
-    shifted = xp.bitcast(((code & 0x7F if signed else code) << _CUT) | _TWO, xp.float32)
-    magnitude = shifted * xp.spread(scale, codes) - xp.spread(2 * scale, codes)
-    return xp.bitcast(xp.bitcast(magnitude, xp.int32) | (code & _SIGN), xp.float32) if signed else magnitude
+def _dequantize(codes: Array, scale: Array) -> Array:
+    signed, code = codes.dtype == "int8", astype(codes, "int32")
+    shifted = bitcast(((code & 0x7F if signed else code) << _CUT) | _TWO, "float32")
+    magnitude = shifted * spread(scale, codes) - spread(2 * scale, codes)
+    return bitcast(bitcast(magnitude, "int32") | (code & _SIGN), "float32") if signed else magnitude

@@ -1,7 +1,7 @@
 """Optimizers that update NumPy arrays in place, in one pass over memory. They need no framework."""
 
 from ._adaptive import Adam, Adamax, AdamW, NAdam, NAdamax, NAdamW, RMSprop
-from ._optimizer import Optimizer
+from ._optimizer import Optimizer, from_rule
 from ._scipy import scipy_method
 from ._sgd import NAG, SGD
 
@@ -16,5 +16,6 @@ __all__ = [
     "NAdamax",
     "Optimizer",
     "RMSprop",
+    "from_rule",
     "scipy_method",
 ]

@@ -1,22 +1,12 @@
 """The optimizers that scale each element's step by the size of its gradients."""
 
-from typing import ClassVar
-
 import numpy as np  # noqa: F401  (the examples use it)
 
-from nesterov import rules
-from nesterov._limits import require_below_one, require_non_negative
-from nesterov.kernels.step import Step
-from nesterov.rules import Hyper
+from nesterov.rules.adaptive import adam, adamax
+from nesterov.rules.rmsprop import rmsprop
 from nesterov.schedules import TORCH_DECAY
 
 from ._optimizer import MomentumSchedule, Optimizer, Weights
-
-
-def _hyper(lr: float, betas: tuple[float, float], eps: float, weight_decay: float) -> Hyper:
-    beta, nu = betas
-    require_below_one(**{"betas[0]": beta, "betas[1]": nu})
-    return Hyper(lr, beta, nu, eps, weight_decay)
 
 
 class Adam(Optimizer):
@@ -35,6 +25,8 @@ class Adam(Optimizer):
         array([-0.1])
     """
 
+    _rule = adam
+
     def __init__(
         self,
         params: Weights,
@@ -49,9 +41,10 @@ class Adam(Optimizer):
         variant: str = "torch",
         momentum_schedule: MomentumSchedule = None,
     ) -> None:
-        rule = rules.Adam(amsgrad=amsgrad, variant=variant, scheduled=momentum_schedule is not None)
-        program = Step(rule, decoupled_weight_decay, maximize)
-        super().__init__(params, program, _hyper(lr, betas, eps, weight_decay), momentum_schedule)
+        super().__init__(
+            params, maximize, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad,
+            decoupled_weight_decay=decoupled_weight_decay, variant=variant, momentum_schedule=momentum_schedule,
+        )  # fmt: skip
 
 
 class AdamW(Adam):
@@ -99,6 +92,8 @@ class Adamax(Optimizer):
         array([-0.1])
     """
 
+    _rule = adamax
+
     def __init__(
         self,
         params: Weights,
@@ -111,8 +106,10 @@ class Adamax(Optimizer):
         variant: str = "torch",
         momentum_schedule: MomentumSchedule = None,
     ) -> None:
-        rule = rules.Adamax(variant=variant, scheduled=momentum_schedule is not None)
-        super().__init__(params, Step(rule, maximize=maximize), _hyper(lr, betas, eps, weight_decay), momentum_schedule)
+        super().__init__(
+            params, maximize, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, variant=variant,
+            momentum_schedule=momentum_schedule,
+        )  # fmt: skip
 
 
 class NAdam(Optimizer):
@@ -131,7 +128,7 @@ class NAdam(Optimizer):
         array([-1.47442])
     """
 
-    _family: ClassVar[type[rules.Adam | rules.Adamax]] = rules.Adam
+    _rule = adam
 
     def __init__(
         self,
@@ -147,11 +144,11 @@ class NAdam(Optimizer):
         variant: str = "torch",
         momentum_schedule: MomentumSchedule = None,
     ) -> None:
-        rule = self._family(nesterov=True, variant=variant, scheduled=momentum_schedule is not None)
-        if momentum_decay != TORCH_DECAY and (rule.scheduled or variant != "torch"):
-            raise ValueError("momentum_decay belongs to the schedule of variant 'torch'; see nesterov.schedules.warmup")
-        hyper = _hyper(lr, betas, eps, weight_decay)._replace(momentum_decay=momentum_decay)
-        super().__init__(params, Step(rule, decoupled_weight_decay, maximize), hyper, momentum_schedule)
+        super().__init__(
+            params, maximize, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, momentum_decay=momentum_decay,
+            decoupled_weight_decay=decoupled_weight_decay, nesterov=True, variant=variant,
+            momentum_schedule=momentum_schedule,
+        )  # fmt: skip
 
 
 class NAdamW(NAdam):
@@ -196,7 +193,7 @@ class NAdamax(NAdam):
         array([-1.47368])
     """
 
-    _family = rules.Adamax
+    _rule = adamax
 
 
 class RMSprop(Optimizer):
@@ -214,6 +211,8 @@ class RMSprop(Optimizer):
         array([-0.1])
     """
 
+    _rule = rmsprop
+
     def __init__(
         self,
         params: Weights,
@@ -228,10 +227,7 @@ class RMSprop(Optimizer):
         variant: str = "torch",
         momentum_schedule: MomentumSchedule = None,
     ) -> None:
-        require_below_one(alpha=alpha)
-        require_non_negative(momentum=momentum)
-        scheduled = momentum_schedule is not None
-        has_momentum = bool(momentum) or scheduled
-        rule = rules.RMSprop(centered=centered, has_momentum=has_momentum, variant=variant, scheduled=scheduled)
-        hyper = Hyper(lr, momentum, alpha, eps, weight_decay)
-        super().__init__(params, Step(rule, maximize=maximize), hyper, momentum_schedule)
+        super().__init__(
+            params, maximize, lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum or None,
+            centered=centered, variant=variant, momentum_schedule=momentum_schedule,
+        )  # fmt: skip

@@ -1,34 +1,34 @@
 """An optimizer's state as a flat dict of arrays, which `np.savez` stores without pickle. See docs/numpy.md."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from nesterov.rules import Rule
+from nesterov.rules import Range, Scalar
 
-from ._fused import Slot
 from ._memory import Array
+from ._slot import Slot
 
 FORMAT = 1
-
-
-def _header(optimizer: str, rule: Rule) -> dict[str, Any]:
-    return {"format": FORMAT, "optimizer": optimizer, "variant": rule.variant}
 
 
 def _state_arrays(slots: Sequence[Slot]) -> dict[str, Array]:
     return {f"{slot.key}.{name}": array for slot in slots for name, array in slot.state.items()}
 
 
-def write(optimizer: str, rule: Rule, lr: float, slots: Sequence[Slot]) -> dict[str, Array]:
-    entries = {**_header(optimizer, rule), "lr": lr, **_state_arrays(slots)}
+def write(header: Mapping[str, str], lr: float, slots: Sequence[Slot]) -> dict[str, Array]:
+    entries = {"format": FORMAT, **header, "lr": float(lr), **_state_arrays(slots)}
     return {name: np.array(value) for name, value in entries.items()}
 
 
-def read(saved: Mapping[str, Any], optimizer: str, rule: Rule, slots: Sequence[Slot]) -> float:
-    """Fill the slots' state and return the learning rate, or raise and change nothing."""
-    header, targets = _header(optimizer, rule), {"lr": np.zeros(()), **_state_arrays(slots)}
+def read(
+    saved: Mapping[str, Any], header: Mapping[str, Any], slots: Sequence[Slot], scalars: Mapping[str, Scalar]
+) -> tuple[float, list[Callable[[], object]]]:
+    """The learning rate, and functions that fill the slots' state. If it does not fit, raise."""
+    header, targets = {"format": FORMAT, **header}, {"lr": np.zeros(()), **_state_arrays(slots)}
+    ranges = {"lr": Range(0, excludes_high=True), "step": Range(0, 2**53), **{n: s.limits for n, s in scalars.items()}}
     for name, expected in header.items():
         found = np.asarray(saved[name]).tolist() if name in saved else None
         if found != expected:
@@ -43,9 +43,6 @@ def read(saved: Mapping[str, Any], optimizer: str, rule: Rule, slots: Sequence[S
             raise ValueError(
                 f"{name} is {value.shape} {value.dtype} in the checkpoint, but {target.shape} {target.dtype} here"
             )
-        limit = {"lr": np.finfo(float).max, "step": 2**53, "mu_product": 1}.get(name.rpartition(".")[2])
-        if limit and not 0 <= value <= limit:
+        if (limits := ranges.get(name.rpartition(".")[2])) and float(value) not in limits:
             raise ValueError(f"the checkpoint is damaged: its {name} is {value}")
-    for name, target in targets.items():
-        target[...] = values[name]
-    return float(targets["lr"])
+    return float(values["lr"]), [partial(np.copyto, target, values[name]) for name, target in targets.items()]

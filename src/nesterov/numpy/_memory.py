@@ -19,6 +19,11 @@ def is_dense(array: Array) -> bool:
     return bool(array.transpose(by_stride).flags.c_contiguous)
 
 
+def flat(dense: Array) -> Array:
+    """A view of its real numbers, in the order in which they lie in memory."""
+    return dense.ravel("K").view(dense.real.dtype)
+
+
 def pin(array: Array) -> object:
     """While the result lives, the memory stays put: not even `resize(refcheck=False)` moves it."""
     while isinstance(array.base, np.ndarray):

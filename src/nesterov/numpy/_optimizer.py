@@ -1,20 +1,22 @@
-"""The base of every optimizer here."""
+"""The base of every optimizer here: the one adapter from a rule to NumPy arrays."""
 
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from functools import cache, partial
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from nesterov._limits import require_non_negative, require_schedule
+from nesterov._classes import made_class, require_rule, signature_of
 from nesterov.kernels.buffers import Buffers
 from nesterov.kernels.step import Step
-from nesterov.rules import Hyper
-from nesterov.schedules import checked_momentum
+from nesterov.kernels.tracing import called, outline, split
+from nesterov.kernels.whole import ProcessLock, holding_signals, natively
+from nesterov.rules import Rule
 
-from . import _checkpoint
-from ._fused import Slot, bind
+from . import _checkpoint, _pickles
+from ._calls import Call, calls_for
 from ._memory import Array
+from ._slot import Slot
 
 Weights: TypeAlias = Array | Iterable[Array] | Mapping[str, Array]
 MomentumSchedule: TypeAlias = Callable[[int], float] | None
@@ -28,24 +30,32 @@ class Optimizer:
     settings, `lr` alone can be assigned later.
     """
 
-    def __init__(self, params: Weights, program: Step, hyper: Hyper, schedule: MomentumSchedule) -> None:
-        hyper = Hyper(*map(float, hyper))
-        require_non_negative(**hyper._asdict())
-        require_schedule(schedule)
-        self._single = isinstance(params, np.ndarray)
-        self._named = isinstance(params, Mapping)
+    _rule: ClassVar[Rule]
+
+    def __init__(self, params: Weights, maximize: bool = False, **keywords: Any) -> None:
+        self._rule.check(keywords)
+        if not isinstance(maximize, int | np.bool_):
+            raise TypeError(f"maximize must be True or False, not {maximize!r}")
+        self._single, self._named = isinstance(params, np.ndarray), isinstance(params, Mapping)
         weights = self._keyed(params)
         if not weights:
             raise ValueError("there are no weights to optimize")
         if len(set(map(str, weights))) < len(weights):
             raise ValueError("two weights have names that read the same, so their saved state would collide")
 
-        self._program, self._schedule, self._numbers = program, schedule, np.array(hyper)
-        buffers = Buffers(program.rule, always_count=True)
+        self._keywords, self._maximize = {**self._rule.defaults, **keywords}, bool(maximize)
+        self._formula, numbers, self._functions = split(self._rule, keywords)
+        self._calls_functions = bool(outline(self._formula).calls)
+        buffers = Buffers(self._formula)
         self._slots = [Slot(key, weight, buffers) for key, weight in weights.items()]
-        self._copied = [slot for slot in self._slots if not slot.in_place]
-        self._batches = bind(program, self._slots, dict(zip(Hyper._fields, self._numbers[:, None], strict=True)))
-        self._lock = threading.Lock()  # the kernel runs without the GIL
+        self._calls: list[Call] = calls_for(Step(self._formula, self._maximize), self._slots, self._functions)
+        self._is_native = all(call.is_native for call in self._calls)
+        self._lock = ProcessLock()  # the kernel runs without the GIL
+        self._set_numbers(numbers)
+
+    def _set_numbers(self, numbers: Sequence[Any]) -> None:
+        floats = [float(np.asarray(number).item()) for number in numbers]
+        natively([call.settings_writer(floats) for call in self._calls])
 
     def _keyed(self, arrays: Any) -> dict[Any, Any]:
         return dict(arrays) if self._named else dict(enumerate([arrays] if self._single else arrays))
@@ -61,17 +71,17 @@ class Optimizer:
         return self._arranged([slot.weight for slot in self._slots])
 
     @property
-    def _hyper(self) -> Hyper:
-        return Hyper(*self._numbers.tolist())
-
-    @property
     def lr(self) -> float:
-        return float(self._hyper.lr)
+        if "lr" not in self._keywords:
+            raise AttributeError(f"{self._rule.__name__} has no keyword lr")
+        return float(self._keywords["lr"])
 
     @lr.setter
     def lr(self, lr: float) -> None:
-        require_non_negative(lr=float(lr))
-        self._numbers[0] = lr
+        self.lr  # noqa: B018  (it raises if the rule has none)
+        self._rule.keywords["lr"].check(lr := float(lr))
+        with self._lock():
+            natively([*(call.rate_writer(lr) for call in self._calls), partial(self._keywords.update, lr=lr)])
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "lr" and not name.startswith("_"):
@@ -80,21 +90,21 @@ class Optimizer:
 
     def step(self, grads: Any) -> None:
         """Take one step. `grads` has the form of `params`, with None for any weight that sits this step out."""
-        with self._lock:
-            if self._schedule is not None:
-                self._stage_momenta(self._schedule)
+        with self._lock():
             if self._single:
                 self._slots[0].stage(grads)
             else:
                 grads = self._listed(grads)
                 for slot, grad in zip(self._slots, grads, strict=True):
                     slot.stage(grad)
-            for slot in self._copied:
-                slot.dense[...] = slot.view
-            for batch in self._batches:
-                batch.run()
-            for slot in self._copied:
-                slot.view[...] = slot.dense
+            if self._calls_functions:
+                for call in self._calls:
+                    call.set_numbers(called(self._formula, self._functions, call.next_steps()))
+            if self._is_native and len(self._calls) == 1:
+                self._calls[0].prepared()()
+            else:
+                writes = [call.prepared() for call in self._calls]
+                natively(writes) if self._is_native else holding_signals(partial(natively, writes))
 
     def _listed(self, grads: Any) -> Sequence[Any]:
         """A new list, which keeps the gradients alive while the kernel reads them."""
@@ -110,27 +120,51 @@ class Optimizer:
             raise ValueError(f"there are {len(self._slots)} weights, but {len(listed)} gradients")
         return listed
 
-    def _stage_momenta(self, schedule: Callable[[int], float]) -> None:
-        steps = [int(slot.state["step"]) + 1 for slot in self._slots]
-        momenta = {t: (checked_momentum(schedule, t), checked_momentum(schedule, t + 1)) for t in set(steps)}
-        for slot, t in zip(self._slots, steps, strict=True):
-            slot.momenta[:] = momenta[t]
+    def _header(self) -> dict[str, Any]:
+        return {"optimizer": type(self).__name__, "variant": self._keywords.get("variant") or ""}
 
     def state_dict(self) -> dict[str, Array]:
         """A copy of the state and the learning rate. Save it with `np.savez(path, **optimizer.state_dict())`."""
-        with self._lock:
-            return _checkpoint.write(type(self).__name__, self._program.rule, self.lr, self._slots)
+        with self._lock():
+            return _checkpoint.write(self._header(), self._keywords.get("lr", 0.0), self._slots)
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Take what `state_dict` or `np.load` returned. If it does not fit, raise and change nothing."""
-        with self._lock:
-            self.lr = _checkpoint.read(saved, type(self).__name__, self._program.rule, self._slots)
+        with self._lock():
+            lr, writes = _checkpoint.read(saved, self._header(), self._slots, Buffers(self._formula).scalars)
+            if "lr" in self._keywords:
+                writes.append(partial(setattr, self, "lr", lr))
+            holding_signals(partial(natively, writes))
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> dict[str, Any]:
         """A copy must not inherit addresses, so it is built afresh."""
-        return self.params, self._program, self._hyper, self._schedule, self.state_dict()
+        return {
+            "params": self.params,
+            "maximize": self._maximize,
+            "keywords": self._keywords,
+            "state": self.state_dict(),
+        }
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        *arguments, saved = state
-        Optimizer.__init__(self, *arguments)
-        self.load_state_dict(saved)
+    def __setstate__(self, stored: Any) -> None:
+        stored = _pickles.from_format_1(self._rule, *stored) if isinstance(stored, tuple) else stored
+        Optimizer.__init__(self, stored["params"], stored["maximize"], **stored["keywords"])
+        self.load_state_dict(stored["state"])
+
+
+@cache
+def from_rule(rule: Rule) -> type[Any]:
+    """An optimizer class whose keywords are the rule's, and `maximize`.
+
+    Examples:
+        >>> from nesterov.rules import rule
+        >>> @rule()
+        ... def sign_descent(xp, weight, grad, state, t, *, lr=0.1):
+        ...     return lr * xp.sign(grad)
+        >>> weight = np.zeros(2)
+        >>> from_rule(sign_descent)(weight, lr=0.5).step([3, -4])
+        >>> weight
+        array([-0.5,  0.5])
+    """
+    require_rule(rule)
+    signature = signature_of(rule, ["self", "params"], {"maximize": False})
+    return made_class(from_rule, rule, Optimizer, signature, Optimizer.__init__)  # type: ignore[no-any-return]

@@ -51,7 +51,7 @@ def scipy_method(optimizer: Callable[..., Optimizer], **settings: Any) -> Callab
     with requiring("scipy"):
         import scipy.optimize  # noqa: F401
     trial = optimizer(np.zeros(1), **settings)  # a bad setting is reported here, not inside SciPy
-    if trial._program.maximize or trial._hyper.weight_decay:
+    if trial._maximize or trial._keywords.get("weight_decay"):
         raise ValueError("maximize and weight_decay would change the problem; put the sign or the penalty in fun")
     return _Method(optimizer, settings)
 
@@ -75,9 +75,14 @@ class _Method:
         callback: Callable[..., Any] | None = None,
         tol: float = 1e-5,
         maxiter: int | None = None,
+        disp: bool = False,
+        **unknown: Any,
     ) -> Any:
-        from scipy.optimize import OptimizeResult
+        from scipy.optimize import OptimizeResult, OptimizeWarning
 
+        # SciPy may pass a method new arguments at any time, and itself only warns of options that it does not know.
+        if given := [name for name, value in unknown.items() if value is not None]:
+            warnings.warn(f"Unknown solver options: {', '.join(given)}", OptimizeWarning, stacklevel=3)
         if constraints:
             raise ValueError("this method handles bounds, but no other constraints")
         if np.iscomplexobj(x0):
@@ -93,8 +98,9 @@ class _Method:
         for steps in count():
             # NAG has a gradient only at the point ahead, so that is the point which is judged and returned.
             point = problem.project(optimizer.point_ahead() if isinstance(optimizer, NAG) and not stopped else x)
-            gradient = problem.gradient(point)
+            value, gradient = problem.value(point), problem.gradient(point)
             status = Status.STOPPED if stopped else problem.verdict(point, gradient, tol)
+            status = status if np.isfinite(value) else Status.NOT_FINITE
             if status != Status.OUT_OF_ITERATIONS or steps >= maxiter:
                 break
             Optimizer.step(optimizer, gradient)
@@ -104,8 +110,8 @@ class _Method:
             except StopIteration:
                 stopped = True
 
-        value = problem.value(point)
-        status = status if np.isfinite(value) else Status.NOT_FINITE
+        if disp:
+            print(f"{_MESSAGES[status]}\nValue {value:g} after {steps} steps.")
         return OptimizeResult(
             x=point, fun=value, jac=gradient, nit=steps, nfev=problem.values, njev=problem.gradients,
             success=status == Status.CONVERGED, status=int(status), message=_MESSAGES[status],
@@ -123,13 +129,18 @@ class _Problem:
     upper: Array
     values: int = 0
     gradients: int = 0
+    _last: tuple[Array, float] | None = None
 
     def project(self, x: Array) -> Array:
         return np.asarray(np.minimum(np.maximum(x, self.lower), self.upper))
 
     def value(self, x: Array) -> float:
-        self.values += 1
-        return float(np.asarray(self.fun(self.project(x), *self.args)).item())
+        """A callback, the loop and the differences each ask at the same point in turn."""
+        x = self.project(x)
+        if self._last is None or not np.array_equal(x, self._last[0]):
+            self.values += 1
+            self._last = x, float(np.asarray(self.fun(x.copy(), *self.args)).item())
+        return self._last[1]
 
     def gradient(self, x: Array) -> Array:
         self.gradients += 1

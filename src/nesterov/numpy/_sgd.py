@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from nesterov import rules
-from nesterov._limits import require_below_one, require_non_negative
-from nesterov.kernels.step import Step
-from nesterov.rules import Hyper
-from nesterov.rules.momentum import look_ahead
+from nesterov.kernels.evaluation import NUMPY, Evaluation
+from nesterov.kernels.tracing import STEP, called, on_placeholders, split
+from nesterov.rules.momentum import look_ahead, nag, sgd
 
 from ._optimizer import MomentumSchedule, Optimizer, Weights
+from ._slot import Slot
 
 
 class SGD(Optimizer):
@@ -29,6 +28,8 @@ class SGD(Optimizer):
         array([-0.19])
     """
 
+    _rule = sgd
+
     def __init__(
         self,
         params: Weights,
@@ -42,16 +43,14 @@ class SGD(Optimizer):
         variant: str = "torch",
         momentum_schedule: MomentumSchedule = None,
     ) -> None:
-        scheduled = momentum_schedule is not None
-        has_momentum = bool(momentum) or scheduled
-        (require_below_one if variant == "paper" else require_non_negative)(momentum=momentum)
-        if (nesterov or dampening) and not has_momentum:
+        if (nesterov or dampening) and not momentum and momentum_schedule is None:
             raise ValueError("nesterov and dampening need a momentum or a momentum_schedule")
-        if dampening and (nesterov or variant != "torch"):
-            raise ValueError("only the classical momentum of variant 'torch' has dampening")
-        rule = rules.Momentum(has_momentum=has_momentum, nesterov=nesterov, variant=variant, scheduled=scheduled)
-        hyper = Hyper(lr, momentum, weight_decay=weight_decay, dampening=dampening)
-        super().__init__(params, Step(rule, maximize=maximize), hyper, momentum_schedule)
+        if dampening and nesterov:
+            raise ValueError("only classical momentum has dampening")
+        super().__init__(
+            params, maximize, lr=lr, momentum=momentum or None, dampening=dampening or None,
+            weight_decay=weight_decay, nesterov=nesterov, variant=variant, momentum_schedule=momentum_schedule,
+        )  # fmt: skip
 
 
 class NAG(Optimizer):
@@ -70,6 +69,8 @@ class NAG(Optimizer):
         array([0.729])
     """
 
+    _rule = nag
+
     def __init__(
         self,
         params: Weights,
@@ -81,24 +82,24 @@ class NAG(Optimizer):
         variant: str = "sutskever",
         momentum_schedule: MomentumSchedule = None,
     ) -> None:
-        require_non_negative(momentum=momentum)
-        if variant != "sutskever":
-            raise ValueError(f"NAG has only variant 'sutskever'; for {variant!r} use SGD(nesterov=True)")
-        rule = rules.Momentum(variant=variant, scheduled=momentum_schedule is not None)
-        hyper = Hyper(lr, momentum, weight_decay=weight_decay)
-        super().__init__(params, Step(rule, maximize=maximize, looks_ahead=True), hyper, momentum_schedule)
+        super().__init__(
+            params, maximize, lr=lr, momentum=momentum, weight_decay=weight_decay, variant=variant,
+            momentum_schedule=momentum_schedule,
+        )  # fmt: skip
 
     def point_ahead(self) -> Any:
         """θ − μ_t·m, as new arrays in the form of `params`."""
-        if self._schedule is not None:
-            self._stage_momenta(self._schedule)
-        momenta = [self._hyper.beta if self._schedule is None else float(slot.momenta[0]) for slot in self._slots]
-        return self._arranged(
-            [
-                np.asarray(look_ahead(slot.view, slot.state["momentum_buffer"], mu))
-                for slot, mu in zip(self._slots, momenta, strict=True)
-            ]
-        )
+        formula, numbers, functions = split(look_ahead, self._keywords)
+        settings = {operand.name: number for operand, number in zip(formula.settings(), numbers, strict=True)}
+
+        def ahead(slot: Slot) -> Any:
+            t, m = int(slot.state["step"]) + 1, slot.state["momentum_buffer"]
+            momenta = {name: value for name, (value,) in called(formula, functions, [t]).items()}
+            inputs = {**settings, **momenta, **slot.state, STEP.name: t}
+            shift = on_placeholders(formula, m.real.dtype.name).change.node
+            return np.asarray(slot.view - Evaluation(NUMPY, lambda operand: inputs[operand.name])(shift))
+
+        return self._arranged([*map(ahead, self._slots)])
 
     def step(self, grads: Callable[[Any], Any]) -> None:
         """Take one step. `grads` is called once, with `point_ahead()`, and returns the gradients there."""

@@ -1,8 +1,19 @@
-"""The mathematics, written once for every back end and front end. Nothing here imports a framework."""
+"""The language in which every optimizer is written, ours and yours. Nothing here imports a framework."""
 
-from .adaptive import Adam, Adamax
-from .base import Array, Clock, Hyper, Moment, Rule, State
-from .momentum import Momentum
-from .rmsprop import RMSprop
+from .keywords import BelowOne, Fraction, NonNegative, OfStep, Positive, Range
+from .language import Array, Moment, Rule, RuleError, Scalar, rule
 
-__all__ = ["Adam", "Adamax", "Array", "Clock", "Hyper", "Moment", "Momentum", "RMSprop", "Rule", "State"]
+__all__ = [
+    "Array",
+    "BelowOne",
+    "Fraction",
+    "Moment",
+    "NonNegative",
+    "OfStep",
+    "Positive",
+    "Range",
+    "Rule",
+    "RuleError",
+    "Scalar",
+    "rule",
+]

@@ -1,95 +1,133 @@
 """Adam and Adamax, and with `nesterov=True` Nadam and NAdamax."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
-from nesterov.schedules import warmup_momentum
+from nesterov.schedules import TORCH_DECAY, warmup_momentum
 
-from .base import (
-    Array,
-    Clock,
-    Hyper,
-    Moment,
-    Rule,
-    State,
+from .keywords import BelowOne, Fraction, NonNegative, OfStep
+from .language import Array, Moment, rule
+from .parts import (
+    Decay,
+    Momenta,
     classical_step,
     decaying_mean,
     decaying_square,
+    momentum_product,
     nesterov_mean,
     nesterov_step,
+    scheduled,
 )
 
-NADAM_VARIANTS = ("torch", "keras", "optax", "paper", "algoperf")
+Variant: TypeAlias = Literal["torch", "keras", "optax", "paper", "algoperf"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class MeanMomentum(Rule):
-    """The numerator that these rules share: a bias-corrected mean of gradients."""
-
-    nesterov: bool = False
-
-    @property
-    def tracks_product(self) -> bool:
-        return self.scheduled or (self.nesterov and self.variant in ("torch", "keras", "paper"))
-
-    def momentum(self, h: Hyper, t: Array) -> Array:
-        if self.nesterov and self.variant in ("torch", "keras"):
-            return warmup_momentum(t, h.beta, h.momentum_decay if self.variant == "torch" else 1.0)
-        return h.beta
-
-    def numerator(self, g: Array, m: Array, h: Hyper, clock: Clock) -> tuple[Array, Array]:
-        """Return the step before it is normalised, and the new mean."""
-        if not self.nesterov:
-            m = decaying_mean(m, g, clock.mu)
-            return classical_step(m, h.lr, clock), m
-        if self.variant == "algoperf":  # one bias correction for both terms
-            m = decaying_mean(m, g, clock.mu)
-            return classical_step(nesterov_mean(m, g, clock), h.lr, clock), m
-        m = decaying_mean(m, g, clock.mu if self.variant == "paper" else h.beta)
-        return nesterov_step(m, g, h.lr, clock), m
+def _momenta(
+    state: Any, t: Array, beta: Array, pace: Array, schedule: OfStep | None, nesterov: bool, variant: Variant
+) -> Momenta:
+    if schedule is not None:
+        return scheduled(schedule, state, t)
+    if nesterov and variant in ("torch", "keras"):
+        return scheduled(lambda t: warmup_momentum(t, beta, pace if variant == "torch" else 1.0), state, t)
+    if nesterov and variant == "paper":
+        return scheduled(lambda t: beta, state, t)
+    return Momenta(beta, beta, beta**t)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Adam(MeanMomentum):
-    amsgrad: bool = False
-
-    @property
-    def variants(self) -> tuple[str, ...]:
-        return NADAM_VARIANTS if self.nesterov else ("torch", "keras", "optax", "paper")
-
-    @property
-    def moments(self) -> tuple[Moment, ...]:
-        means = (Moment("exp_avg", signed=True), Moment("exp_avg_sq", signed=False))
-        # A running maximum would collect the peaks of 8-bit rounding noise.
-        return (*means, Moment("max_exp_avg_sq", signed=False, min_bits=16)) if self.amsgrad else means
-
-    def update(self, xp: Any, g: Array, state: State, h: Hyper, clock: Clock) -> tuple[Array, State]:
-        step, m = self.numerator(g, state["exp_avg"], h, clock)
-        n = decaying_square(state["exp_avg_sq"], g, h.nu)
-        new = {"exp_avg": m, "exp_avg_sq": n}
-
-        unbias, eps = 1 / (1 - h.nu**clock.t), h.eps
-        if self.nesterov and self.variant == "paper":
-            unbias = h.nu * unbias
-        if not self.nesterov and self.variant == "keras":
-            eps = eps * unbias**0.5
-        if self.amsgrad:
-            if self.variant == "optax":  # the maximum is taken after the bias correction
-                n, unbias = unbias * n, 1.0
-            n = new["max_exp_avg_sq"] = xp.maximum(state["max_exp_avg_sq"], n)
-        return step / (xp.sqrt(n) * unbias**0.5 + eps), new
+def _numerator(
+    grad: Array, state: Any, lr: Array, beta: Array, momenta: Momenta, nesterov: bool, variant: Variant
+) -> Array:
+    """Advance the mean of the gradients, and return the step before it is normalised."""
+    mu, mu_next, _ = momenta
+    decays_with_beta = nesterov and variant in ("torch", "keras", "optax")
+    state.exp_avg = decaying_mean(state.exp_avg, grad, beta if decays_with_beta else mu)
+    if not nesterov:
+        return classical_step(state.exp_avg, lr, momenta)
+    if variant == "algoperf":  # one bias correction for both terms
+        return classical_step(nesterov_mean(state.exp_avg, grad, mu, mu_next), lr, momenta)
+    return nesterov_step(state.exp_avg, grad, lr, momenta)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Adamax(MeanMomentum):
-    moments = (Moment("exp_avg", signed=True), Moment("exp_inf", signed=False))
+@rule(
+    exp_avg=Moment(),
+    exp_avg_sq=Moment(signed=False),
+    max_exp_avg_sq=Moment(signed=False, min_bits=16),  # it would collect the peaks of 8-bit rounding noise
+    mu_product=momentum_product,
+)
+def adam(
+    xp: Any, weight: Array, grad: Array, state: Any, t: Array, *,
+    lr: NonNegative = 1e-3,
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999),
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative | None = None,
+    weight_decay: NonNegative | None = None,
+    decoupled_weight_decay: bool = False,
+    amsgrad: bool = False,
+    nesterov: bool = False,
+    momentum_decay: NonNegative = TORCH_DECAY,
+    momentum_schedule: OfStep | None = None,
+    variant: Variant = "torch",
+) -> Array:  # fmt: skip
+    """Adam (Kingma and Ba, 2015), and with `nesterov` Nadam (Dozat, 2016)."""
+    (beta, nu), decay = betas, Decay(weight, weight_decay, decoupled_weight_decay)
+    grad = decay.in_gradient(grad)
+    momenta = _momenta(state, t, beta, momentum_decay, momentum_schedule, nesterov, variant)
+    step = _numerator(grad, state, lr, beta, momenta, nesterov, variant)
+    n = state.exp_avg_sq = decaying_square(state.exp_avg_sq, grad, nu)
 
-    @property
-    def variants(self) -> tuple[str, ...]:
-        return NADAM_VARIANTS if self.nesterov else ("torch", "keras", "optax")
+    unbias = 1 / (1 - nu**t)
+    if eps_root is not None:  # lets a step be differentiated where n is 0
+        n = n + eps_root / unbias
+    if nesterov and variant == "paper":
+        unbias = nu * unbias
+    if not nesterov and variant == "keras":
+        eps = eps * unbias**0.5
+    if amsgrad:
+        if variant == "optax":  # the maximum is taken after the bias correction
+            n, unbias = unbias * n, 1.0
+        n = state.max_exp_avg_sq = xp.maximum(state.max_exp_avg_sq, n)
+    return decay.in_step(step / (xp.sqrt(n) * unbias**0.5 + eps), lr)
 
-    def update(self, xp: Any, g: Array, state: State, h: Hyper, clock: Clock) -> tuple[Array, State]:
-        step, m = self.numerator(g, state["exp_avg"], h, clock)
-        eps_outside = self.nesterov or self.variant == "keras"
-        u = xp.maximum(h.nu * state["exp_inf"], abs(g) if eps_outside else abs(g) + h.eps)
-        return step / (u + h.eps if eps_outside else u), {"exp_avg": m, "exp_inf": u}
+
+@rule(exp_avg=Moment(), exp_inf=Moment(signed=False), mu_product=momentum_product)
+def adamax(
+    xp: Any, weight: Array, grad: Array, state: Any, t: Array, *,
+    lr: NonNegative = 2e-3,
+    betas: tuple[BelowOne, Fraction] = (0.9, 0.999),
+    eps: NonNegative = 1e-8,
+    weight_decay: NonNegative | None = None,
+    decoupled_weight_decay: bool = False,
+    nesterov: bool = False,
+    momentum_decay: NonNegative = TORCH_DECAY,
+    momentum_schedule: OfStep | None = None,
+    variant: Variant = "torch",
+) -> Array:  # fmt: skip
+    """Adam with the infinity norm (Kingma and Ba, 2015), and with `nesterov` the NAdamax of Dozat (2016)."""
+    (beta, nu), decay = betas, Decay(weight, weight_decay, decoupled_weight_decay)
+    grad = decay.in_gradient(grad)
+    momenta = _momenta(state, t, beta, momentum_decay, momentum_schedule, nesterov, variant)
+    step = _numerator(grad, state, lr, beta, momenta, nesterov, variant)
+    eps_outside = nesterov or variant == "keras"
+    u = state.exp_inf = xp.maximum(nu * state.exp_inf, abs(grad) if eps_outside else abs(grad) + eps)
+    return decay.in_step(step / (u + eps if eps_outside else u), lr)
+
+
+@adam.validator
+@adamax.validator
+def _check_pace(momentum_decay: float, momentum_schedule: OfStep | None, variant: Variant) -> None:
+    if (momentum_schedule is not None or variant != "torch") and momentum_decay != TORCH_DECAY:
+        raise ValueError(
+            "momentum_decay sets the pace of variant 'torch' alone; elsewhere pass "
+            "momentum_schedule=nesterov.schedules.warmup(momentum, decay)"
+        )
+
+
+@adam.validator
+def _check_adam(nesterov: bool, variant: Variant) -> None:
+    if variant == "algoperf" and not nesterov:
+        raise ValueError(f"unknown variant {variant!r} of Adam; choose from torch, keras, optax, paper")
+
+
+@adamax.validator
+def _check_adamax(nesterov: bool, variant: Variant) -> None:
+    if variant in ("paper", "algoperf") and not nesterov:
+        raise ValueError(f"unknown variant {variant!r} of Adamax; choose from torch, keras, optax")

@@ -1,29 +1,35 @@
-"""The elementwise part of Muon (Jordan et al., 2024), and the length of its step."""
+"""Muon (Jordan et al., 2024), and the length of its step."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
-from .base import Array, Clock, Hyper, Moment, Rule, State, decaying_mean, nesterov_mean
-
-
-@dataclass(frozen=True, kw_only=True)
-class MuonMomentum(Rule):
-    """The direction that Muon orthogonalises. That discards its length, so it has no α and no bias correction."""
-
-    nesterov: bool = True
-
-    variants = ("torch",)
-    moments = (Moment("momentum_buffer", signed=True),)
-    counts_steps = False
-
-    def update(self, xp: Any, g: Array, state: State, h: Hyper, clock: Clock) -> tuple[Array, State]:
-        m = decaying_mean(state["momentum_buffer"], g, clock.mu)
-        return nesterov_mean(m, g, clock) if self.nesterov else m, {"momentum_buffer": m}
+from .keywords import NonNegative, OfStep
+from .language import Array, Moment, rule
+from .parts import decaying_mean, nesterov_mean
 
 
-def shape_factor(adjust_lr_fn: str | None, rows: int, columns: int) -> float:
-    """What multiplies an orthogonal step. "match_rms_adamw" gives it AdamW's size (Liu et al., 2025)."""
-    if adjust_lr_fn == "match_rms_adamw":
-        return 0.2 * math.sqrt(max(rows, columns))
-    return math.sqrt(max(1, rows / max(1, columns)))
+@rule(momentum_buffer=Moment())
+def muon(
+    xp: Any, weight: Array, grad: Array, state: Any, t: Array, *,
+    orthogonalize: Callable[[Any], Any],
+    lr: NonNegative = 1e-3,
+    momentum: NonNegative = 0.95,
+    weight_decay: NonNegative = 0.1,
+    nesterov: bool = True,
+    momentum_schedule: OfStep | None = None,
+    variant: Literal["torch"] = "torch",
+) -> Array:  # fmt: skip
+    """Orthogonalisation discards the length of the direction, so the mean needs no bias correction."""
+    mu = momentum_schedule or (lambda t: momentum)
+    m = state.momentum_buffer = decaying_mean(state.momentum_buffer, grad, mu(t))
+    direction = nesterov_mean(m, grad, mu(t), mu(t + 1)) if nesterov else m
+    return lr * xp.apply(orthogonalize, direction) + lr * weight_decay * weight
+
+
+SHAPE_FACTORS: dict[str | None, Callable[[int, int], float]] = {
+    **dict.fromkeys([None, "original"], lambda rows, columns: math.sqrt(max(1, rows / max(1, columns)))),
+    "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),  # AdamW's size (Liu et al., 2025)
+    "spectral_unclamped": lambda rows, columns: math.sqrt(rows / max(1, columns)),
+}
+"""What multiplies an orthogonal step, by `adjust_lr_fn`."""

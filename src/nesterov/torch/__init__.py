@@ -1,4 +1,4 @@
-"""Replacements for the optimizers of `torch.optim`, and more of their family."""
+"""Replacements for the optimizers of `torch.optim`, more of their family, and your own."""
 
 from nesterov._extras import requiring
 
@@ -8,6 +8,8 @@ with requiring("torch"):
 from ._adam import Adam, Adamax, AdamW
 from ._backward import step_in_backward
 from ._egd import EGD
+from ._engine.backends import use_kernels
+from ._from_rule import from_rule
 from ._muon import Muon
 from ._nadam import NAdam, NAdamax, NAdamW
 from ._optimizer import FusedOptimizer
@@ -27,5 +29,7 @@ __all__ = [
     "NAdamW",
     "NAdamax",
     "RMSprop",
+    "from_rule",
     "step_in_backward",
+    "use_kernels",
 ]

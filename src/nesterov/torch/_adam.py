@@ -6,19 +6,21 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from nesterov import rules
+from nesterov.rules import adaptive
 
+from ._engine.recipe import Group
+from ._groups import Extras
 from ._optimizer import FusedOptimizer
-from ._recipe import Extras, Group
 
 
 class TwoMomentOptimizer(FusedOptimizer):
     _required_keys = ("lr", "betas", "eps")
 
-    def _numbers(self, group: Group) -> tuple[Any, ...]:
-        beta, nu = group["betas"]
-        decays = group.get("momentum_decay", 0.0), group.get("ema_decay") or 0.0
-        return group["lr"], beta, nu, group["eps"], group["weight_decay"], 0.0, *decays
+    def _from_stock(self, group: Group, held: dict[str, Any]) -> dict[str, Any]:
+        """torch's mean has decayed with β, so β^t corrects it wherever a product of momenta is meant to."""
+        if "mu_product" in held and group.get("variant") != "paper":
+            return held
+        return held | {"mu_product": float(group["betas"][0]) ** float(held.get("step", 0))}
 
 
 class Adam(TwoMomentOptimizer, torch.optim.Adam):
@@ -37,6 +39,8 @@ class Adam(TwoMomentOptimizer, torch.optim.Adam):
         >>> round(weight.item(), 5)
         -0.1
     """
+
+    _rule = adaptive.adam
 
     def __init__(
         self,
@@ -61,12 +65,6 @@ class Adam(TwoMomentOptimizer, torch.optim.Adam):
             decoupled_weight_decay=decoupled_weight_decay,
         )  # fmt: skip
         self._adopt(extras)
-
-    def _rule(self, group: Group, **common: Any) -> rules.Rule:
-        return rules.Adam(amsgrad=bool(group["amsgrad"]), **common)
-
-    def _rule_options(self, group: Group) -> tuple[Any, ...]:
-        return (group["amsgrad"],)
 
 
 class AdamW(Adam, torch.optim.AdamW):
@@ -124,6 +122,8 @@ class Adamax(TwoMomentOptimizer, torch.optim.Adamax):
         -0.1
     """
 
+    _rule = adaptive.adamax
+
     def __init__(
         self,
         params: ParamsT,
@@ -144,6 +144,3 @@ class Adamax(TwoMomentOptimizer, torch.optim.Adamax):
             differentiable=differentiable, capturable=capturable,
         )  # fmt: skip
         self._adopt(extras, fused)
-
-    def _rule(self, group: Group, **common: Any) -> rules.Rule:
-        return rules.Adamax(**common)

@@ -1,56 +1,119 @@
 """Steps each parameter as soon as its gradient is ready, so that the gradients never exist all at once."""
 
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Self
+from operator import is_
+from typing import Any, Self
 
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from ._gate import max_grad_norm
+from nesterov import _torch_compat
+
+from ._engine.sharding import has_other_processes
+from ._engine.views import is_sharded
 from ._optimizer import FusedOptimizer
-from ._plan import Plan, staged
-from ._sharding import has_other_processes
-from ._views import is_sharded
+
+_BUCKET_BYTES = 2**21
+"""Smaller gradients wait for each other, since a call of the kernel costs as much as stepping a few of them."""
+
+_hooked = WeakIdKeyDictionary()  # a weak reference to the `BackwardSteps` of each parameter
 
 
 class BackwardSteps:
     """The hooks that `step_in_backward` installed. `remove()`, or leaving a `with` block, takes them off."""
 
     def __init__(self, optimizer: FusedOptimizer) -> None:
-        self._optimizer, self._group_count = optimizer, len(optimizer.param_groups)
-        members = [(number, p) for number, group in enumerate(optimizer.param_groups) for p in group["params"]]
-        self._plans: list[Plan | None] = [None] * len(members)
-        self._handles = [
-            param.register_post_accumulate_grad_hook(partial(self._step, number, position))
-            for position, (number, param) in enumerate(members)
-            if param.requires_grad
-        ]
-        optimizer._steps_in_backward = True
+        self._optimizer, self._is_paused, self._lock = optimizer, False, threading.RLock()
+        self._listed = _params_of(optimizer)
+        self._positions = {id(param): position for position, param in enumerate(self._listed)}
+        self._waiting: list[Tensor] = []
+        self._waiting_bytes, self._backward = 0, -1
+        self._has_held_back = False
+        trained = [param for param in self._listed if param.requires_grad]
+        for earlier in {_hooked[param]() for param in trained if param in _hooked} | {optimizer._backward_steps}:
+            if earlier is not None:  # as when a notebook's cell is run again
+                earlier.remove()
+        self._handles = [param.register_post_accumulate_grad_hook(self._arrived) for param in trained]
+        for param in trained:
+            _hooked[param] = weakref.ref(self)
+        self._hooked_ids = set(map(id, self._listed))
+        optimizer._backward_steps = self
 
-    def _step(self, number: int, position: int, param: Tensor) -> None:
+    def _arrived(self, param: Tensor) -> None:
+        if self._is_paused:
+            self._has_held_back = True
+            return
+        with self._lock:  # each device has a thread of its own
+            if (backward := _torch_compat.backward_number()) != self._backward or backward < 0:
+                self._begin(backward)
+            self._waiting.append(param)
+            self._waiting_bytes += param.nbytes
+            if self._waiting_bytes >= _BUCKET_BYTES or self._backward < 0:
+                self._step()
+
+    def _begin(self, backward: int) -> None:
+        """The first gradient of a backward pass has arrived."""
         optimizer = self._optimizer
-        group = optimizer.param_groups[number]
-        if len(optimizer.param_groups) != self._group_count:
-            raise RuntimeError("a group was added after step_in_backward; remove its hooks and call it again")
         if optimizer._showing_average:
             raise RuntimeError("backward() inside averaged_weights() would step the average, then discard it")
-        if group.get("max_grad_norm") is not None:
+        if any(group.get("max_grad_norm") is not None for group in optimizer.param_groups):
             raise RuntimeError(_NO_CLIPPING)
-        groups = [{**group, "params": [param]}]
-        plan = staged(self._plans[position], optimizer, groups, optimizer.state, first_ordinal=position)
-        plan.run()
-        self._plans[position], param.grad = plan, None
-        optimizer._opt_called = True  # type: ignore[attr-defined]  # or schedulers warn that no step was taken
+        listed = _params_of(optimizer)
+        if len(listed) != len(self._listed) or not all(map(is_, listed, self._listed)):
+            if not self._hooked_ids.issuperset(map(id, listed)):
+                raise RuntimeError("a parameter was added after step_in_backward; call it again")
+            self._listed, self._positions = listed, {id(param): position for position, param in enumerate(listed)}
+        self._backward = backward if backward >= 0 and _torch_compat.after_backward(self._end) else -1
+
+    def _end(self) -> None:
+        with self._lock:
+            if self._has_held_back:  # a parameter may have had a gradient only while the steps were paused
+                self._waiting, self._has_held_back = [*self._listed], False
+            self._step()
+
+    def _step(self) -> None:
+        waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
+        ready = [param for param in waiting if param.grad is not None and id(param) in self._positions]
+        if ready:
+            grads: list[Any] = [None] * len(self._listed)
+            for param in ready:
+                grads[self._positions[id(param)]] = param.grad
+            self._optimizer._update(grads=grads, first=partial(_free_gradients, ready))
+            _torch_compat.mark_as_stepped(self._optimizer)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Within this context gradients accumulate. The next `backward()` outside it steps with their sum."""
+        was_paused, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = was_paused
 
     def remove(self) -> None:
         while self._handles:
             self._handles.pop().remove()
-            self._optimizer._steps_in_backward = False
+        if self._optimizer._backward_steps is self:
+            self._optimizer._backward_steps = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.remove()
+
+
+def _params_of(optimizer: FusedOptimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def _free_gradients(params: list[Tensor], _: Any) -> None:
+    for param in params:
+        param.grad = None
 
 
 _NO_CLIPPING = "step_in_backward cannot honour max_grad_norm: the norm is known only after backward has ended"
@@ -60,29 +123,29 @@ def step_in_backward(optimizer: FusedOptimizer) -> BackwardSteps:
     """Make `backward()` update each parameter and free its gradient. Every `backward()` is then a step.
 
     Calls of `optimizer.step()` and `zero_grad()` become unnecessary but stay harmless, and schedulers work as
-    before. Gradient accumulation and `GradScaler` need the gradients to wait, so they cannot be used.
+    before. To accumulate gradients, run all but the last `backward()` within `paused()` of the result. Hooks from
+    an earlier call on any of the same parameters are removed.
 
     Examples:
         >>> import torch
         >>> from nesterov.torch import SGD
         >>> weight = torch.zeros(1, requires_grad=True)
-        >>> with step_in_backward(SGD([weight], lr=0.5)):
+        >>> with step_in_backward(SGD([weight], lr=0.5)) as hooks:
+        ...     with hooks.paused():
+        ...         weight.sum().backward()
         ...     weight.sum().backward()
         >>> weight.item(), weight.grad
-        (-0.5, None)
+        (-1.0, None)
     """
     if not isinstance(optimizer, FusedOptimizer):
         raise TypeError(f"step_in_backward needs an optimizer of nesterov.torch, not {type(optimizer).__module__}")
     kind = type(optimizer)
     if any(getattr(kind, name) is not getattr(FusedOptimizer, name) for name in ("step", "_evaluate", "_update")):
         raise ValueError(f"{kind.__name__} needs a whole step, so it cannot step in backward")
-    if optimizer._steps_in_backward:
-        raise ValueError("this optimizer already steps in backward")
-    if max_grad_norm(optimizer.param_groups) is not None:
+    if any(group.get("max_grad_norm") is not None for group in optimizer.param_groups):
         raise ValueError(_NO_CLIPPING)
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise ValueError("step_in_backward cannot honour differentiable=True")
-    params = [param for group in optimizer.param_groups for param in group["params"]]
-    if has_other_processes() and not all(map(is_sharded, params)):
+    if has_other_processes() and not all(map(is_sharded, _params_of(optimizer))):
         raise ValueError("step_in_backward would step before DDP averages the gradients; use fully_shard instead")
     return BackwardSteps(optimizer)

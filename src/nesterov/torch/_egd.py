@@ -1,24 +1,25 @@
 """Equilibrated gradient descent."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Unpack
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.optimizer import ParamsT
 
 from nesterov.rules import Rule
-from nesterov.rules.egd import Equilibrated
+from nesterov.rules.egd import egd
 
 from ._egd_probes import Probe, measure
+from ._engine.recipe import Group
+from ._engine.sharding import has_other_processes
+from ._engine.views import real
+from ._groups import Extras
 from ._optimizer import FusedOptimizer
-from ._plan import staged
-from ._recipe import Extras, Group
-from ._sharding import has_other_processes
-from ._views import real
 
 _CONTRACT = "EGD.step needs a closure that returns the loss without calling backward()"
 
@@ -31,7 +32,7 @@ class EGD(FusedOptimizer):
 
     √(D / k) tends to the norm of each row of the Hessian H. So a direction of slight curvature gets a long step
     whatever the sign of that curvature, which is what it takes to leave a saddle. With `nesterov=True`, `NAdam`'s
-    N stands in for g; with `momentum` alone, Adam's corrected mean does.
+    N stands in for g; with `momentum` alone, Adam's corrected mean does. Where a row of H is zero, the step is α·g.
 
     `step(closure)` calls the closure once. **The closure computes the loss and returns it, and nothing more**:
     it is LBFGS's without `zero_grad()` and `backward()`. `step` replaces each `.grad`, frees the graph, and
@@ -56,7 +57,8 @@ class EGD(FusedOptimizer):
         True
     """
 
-    _default_variant = "paper"
+    _rule = egd
+    _default_variant, _follows_torch = "paper", False
     _required_keys = ("lr", "damping", "probe_every")
 
     def __init__(
@@ -80,38 +82,49 @@ class EGD(FusedOptimizer):
         super().__init__(params, {**defaults, "nesterov": nesterov, **probing})
         self._adopt(extras)
 
-    def _reset(self) -> None:
-        super()._reset()
+    def _start(self) -> None:
+        super()._start()
         self._probes: list[Probe] = []
+        self._unused: set[Tensor] = set()  # the parameters that the last loss did not depend on
 
-    def _rule(self, group: Group, **common: Any) -> Rule:
-        _check(group)
-        has_momentum = bool(group["momentum"]) or common["scheduled"]
-        if group["nesterov"] and not has_momentum:
-            raise ValueError("nesterov=True needs a momentum above 0")
-        return Equilibrated(has_momentum=has_momentum, nesterov=bool(group["nesterov"]), **common)
+    def _rule_for(self, group: Group) -> tuple[Rule, dict[str, Any]]:
+        rule, keywords = super()._rule_for(group)
+        return rule, keywords | {"momentum": group["momentum"] or None}
 
-    def _rule_options(self, group: Group) -> tuple[Any, ...]:
-        return bool(group["momentum"]), bool(group["nesterov"])
+    def _check_group(self, group: Group) -> None:
+        for name, least in (("probe_every", 1), ("initial_probes", 1), ("seed", 0)):
+            if not isinstance(group[name], int) or group[name] < least:
+                raise ValueError(f"{name} must be an integer of at least {least}, not {group[name]!r}")
 
-    def _numbers(self, group: Group) -> tuple[Any, ...]:
-        ema_decay = group.get("ema_decay") or 0.0
-        return group["lr"], group["momentum"], 0.0, group["damping"], group["weight_decay"], 0.0, 0.0, ema_decay
-
-    @_disable_dynamo
-    def _evaluate(self, closure: Callable[[], Any] | None) -> Tensor:
+    @torch.compiler.disable
+    def _evaluate(self, closure: Callable[[], Any] | None) -> Tensor | None:
+        self._probes = []
         if closure is None:
+            if not any(group["lr"] for group in self.param_groups):  # distributed checkpoints create state this way
+                return None
             raise RuntimeError(_CONTRACT)
         if has_other_processes():
             raise RuntimeError("EGD runs in one process: DDP and FSDP do not reduce second derivatives")
-        members = [(param, group) for group in self.param_groups for param in group["params"]]
-        due = [(param, count) for param, group in members if (count := self._probes_due(param, group))]
+        due = {
+            p: count for group in self.param_groups for p in group["params"] if (count := self._probes_due(p, group))
+        }
+        expects_probe = not due.keys() <= self._unused
+        try:
+            return self._probed_loss(closure, due, expects_probe)
+        except RuntimeError as error:  # a parameter has come into use, and the loss went through fused attention
+            if expects_probe or "derivative for" not in str(error):
+                raise
+            return self._probed_loss(closure, due, expects_probe=True)
+
+    def _probed_loss(self, closure: Callable[[], Any], due: dict[Tensor, int], expects_probe: bool) -> Tensor:
         # The fused attention kernels have no second derivative.
-        with sdpa_kernel(SDPBackend.MATH) if due else nullcontext():
+        with sdpa_kernel(SDPBackend.MATH) if expects_probe else nullcontext():
             loss: Tensor = super()._evaluate(closure)
         self._differentiate(loss, keep_graph=bool(due))
-        count = max((count for param, count in due if param.grad is not None), default=0)
-        self._probes = measure(loss, members, self.state, count) if count else []
+        members = [(param, group) for group in self.param_groups for param in group["params"]]
+        self._unused = {param for param, _ in members if param.grad is None}
+        if count := max((count for param, count in due.items() if param.grad is not None), default=0):
+            self._probes = measure(loss, members, self.state, count)
         return loss.detach()
 
     def _probes_due(self, param: Tensor, group: Group) -> int:
@@ -136,33 +149,17 @@ class EGD(FusedOptimizer):
                 raise
             raise RuntimeError(f"{_CONTRACT}; this loss's graph was already freed by a backward()") from error
 
-    @_disable_dynamo
-    def _update(self) -> Tensor | None:
+    def _update(self, **how: Any) -> None:
         probes, self._probes = self._probes, []
-        plan = self._plan = staged(self._plan, self, self.param_groups, self.state)
-        factor = self._grad_factor(plan.params, plan.sums_of_squares) if plan.clips else None
-        if probes and (factor is None or not factor.isnan()):  # a skipped step leaves no trace
+        super()._update(first=partial(self._record, probes), **how)
+
+    def _record(self, probes: list[Probe], grad_factor: Any) -> None:
+        for state in self.state.values():
+            if "curvature" in state and "probes" not in state:
+                state.update(probes=0, probed_at=0)
+        if probes and (grad_factor is None or not math.isnan(grad_factor)):  # a skipped step leaves no trace
             for param, mean_square, count in probes:
                 state = self.state[param]
-                state.update(probes=state.get("probes", 0) + count, probed_at=int(state["step"]))
+                state.update(probes=state["probes"] + count, probed_at=int(state["step"]))
                 curvature = real(state["curvature"])
                 curvature.lerp_(mean_square.to(curvature.dtype), count / state["probes"])
-        plan.run(factor)
-        return factor
-
-
-def _check(group: Group) -> None:
-    if isinstance(group["lr"], Tensor) and group["lr"].numel() != 1:
-        raise ValueError("a tensor lr must have one element")
-    for name in ("lr", "weight_decay"):
-        if not group[name] >= 0:
-            raise ValueError(f"{name} must be at least 0, not {group[name]}")
-    if not 0 <= group["momentum"] < 1:
-        raise ValueError(f"momentum must lie in [0, 1), not {group['momentum']}")
-    if not group["damping"] > 0:
-        raise ValueError(f"damping must be positive, since a row of the Hessian can be 0; it is {group['damping']}")
-    for name, least in (("probe_every", 1), ("initial_probes", 1), ("seed", 0)):
-        if not isinstance(group[name], int) or group[name] < least:
-            raise ValueError(f"{name} must be an integer of at least {least}, not {group[name]!r}")
-    if group.get("state_dtype") in (torch.bfloat16, torch.int8):
-        raise ValueError(f"state_dtype={group['state_dtype']} is too coarse for EGD's curvature, which needs 32 bits")

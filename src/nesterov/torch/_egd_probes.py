@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._recipe import Group
-from ._views import real
+from ._engine.recipe import Group
+from ._engine.views import real
 
 
 class Probe(NamedTuple):

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from nesterov import rules
+from nesterov.rules import Rule, adaptive
 from nesterov.schedules import TORCH_DECAY
 
 from ._adam import TwoMomentOptimizer
-from ._recipe import Extras, Group
+from ._engine.recipe import Group
+from ._groups import Extras
 
 
 class NAdam(TwoMomentOptimizer, torch.optim.NAdam):
@@ -36,7 +37,7 @@ class NAdam(TwoMomentOptimizer, torch.optim.NAdam):
         -1.47442
     """
 
-    _family: ClassVar[type[rules.Adam | rules.Adamax]] = rules.Adam
+    _rule = adaptive.adam
 
     def __init__(
         self,
@@ -61,14 +62,14 @@ class NAdam(TwoMomentOptimizer, torch.optim.NAdam):
         )  # fmt: skip
         self._adopt(extras, fused)
 
-    def _rule(self, group: Group, **common: Any) -> rules.Rule:
-        rule = self._family(nesterov=True, **common)
-        if group["momentum_decay"] != TORCH_DECAY and (rule.scheduled or rule.variant != "torch"):
-            raise ValueError(
-                "momentum_decay sets the pace of variant 'torch' alone; elsewhere pass "
-                "momentum_schedule=nesterov.schedules.warmup(momentum, decay)"
-            )
-        return rule
+    def _rule_for(self, group: Group) -> tuple[Rule, dict[str, Any]]:
+        rule, keywords = super()._rule_for(group)
+        return rule, keywords | {"nesterov": True}
+
+    def _stock_state(self, group: Group, held: dict[str, Any]) -> dict[str, Any]:
+        if not held or "mu_product" in self._read({**group}).recipe.buffers.scalars:
+            return held
+        return held | {"mu_product": group["betas"][0] ** held["step"]}
 
 
 class NAdamW(NAdam):
@@ -111,6 +112,10 @@ class NAdamW(NAdam):
             differentiable=differentiable, fused=fused, **self._fixed_options, **extras,
         )  # fmt: skip
 
+    def _variant_of_stock(self, saved: Group, current: Group) -> str | None:
+        """The moments of AdamW, or of timm, suit any variant. NAdam's go on as they began."""
+        return "torch" if "momentum_decay" in saved else current.get("variant")
+
 
 class NAdamax(NAdam):
     """Adamax with Nesterov momentum, as Dozat (2016) suggests. Its arguments, variants and N are `NAdam`'s.
@@ -125,4 +130,4 @@ class NAdamax(NAdam):
         -1.47368
     """
 
-    _family = rules.Adamax
+    _rule = adaptive.adamax

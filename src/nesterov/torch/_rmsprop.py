@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from nesterov import rules
+from nesterov.rules import Rule, rmsprop
 
-from ._optimizer import FusedOptimizer
-from ._recipe import Extras, Group
+from ._engine.recipe import Group
+from ._groups import Extras
+from ._sgd import BufferedOptimizer
 
 
-class RMSprop(FusedOptimizer, torch.optim.RMSprop):
+class RMSprop(BufferedOptimizer, torch.optim.RMSprop):
     """RMSprop (Tieleman and Hinton, 2012), in place of `torch.optim.RMSprop`.
 
         n = ν·n + (1 − ν)·g²        b = μ·b + g / (√n + ε)        θ −= α·b
@@ -28,6 +29,7 @@ class RMSprop(FusedOptimizer, torch.optim.RMSprop):
         -0.1
     """
 
+    _rule = rmsprop.rmsprop
     _required_keys = ("lr", "alpha", "eps")
 
     def __init__(
@@ -53,16 +55,6 @@ class RMSprop(FusedOptimizer, torch.optim.RMSprop):
         )  # fmt: skip
         self._adopt(extras, fused)
 
-    def _rule(self, group: Group, **common: Any) -> rules.Rule:
-        centered, has_momentum = self._rule_options(group)
-        rule = rules.RMSprop(centered=centered, has_momentum=has_momentum or common["scheduled"], **common)
-        if rule.variant == "paper" and not group["alpha"] < 1:
-            raise ValueError(f"the paper's RMSprop divides by 1 − alpha^t, so alpha cannot be {group['alpha']}")
-        return rule
-
-    def _rule_options(self, group: Group) -> tuple[Any, ...]:
-        return bool(group["centered"]), bool(group["momentum"] > 0)
-
-    def _numbers(self, group: Group) -> tuple[Any, ...]:
-        ema_decay = group.get("ema_decay") or 0.0
-        return group["lr"], group["momentum"], group["alpha"], group["eps"], group["weight_decay"], 0.0, 0.0, ema_decay
+    def _rule_for(self, group: Group) -> tuple[Rule, dict[str, Any]]:
+        rule, keywords = super()._rule_for(group)
+        return rule, keywords | {"momentum": group["momentum"] if group["momentum"] > 0 else None}

@@ -8,19 +8,46 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from nesterov import rules
-from nesterov.kernels import storage
-from nesterov.kernels.plain import TorchOps
-from nesterov.kernels.step import Step
-from nesterov.rules.momentum import look_ahead
+from nesterov.kernels.buffers import Counting
+from nesterov.kernels.step import Shift
+from nesterov.kernels.tracing import split
+from nesterov.rules import Rule
+from nesterov.rules.momentum import look_ahead, nag, sgd
 
-from . import _state, _weights
-from ._momenta import momenta
+from ._engine.engine import Engine
+from ._engine.recipe import Group, Idle, Reading, Recipe
+from ._groups import Extras
 from ._optimizer import FusedOptimizer
-from ._recipe import Extras, Group, Recipe
+from ._weights import restoring
 
 
-class SGD(FusedOptimizer, torch.optim.SGD):
+class BufferedOptimizer(FusedOptimizer):
+    """What a momentum buffer sums depends on the variant, so torch's can be exchanged only with some."""
+
+    _variants_like_torch: ClassVar[tuple[str, ...]] = ("torch",)
+
+    def _sums_as_torch(self, group: Group) -> bool:
+        has_buffer = bool(self._read({**group}).recipe.buffers.moments.get("momentum_buffer"))
+        return not has_buffer or (group.get("variant") or "torch") in self._variants_like_torch
+
+    def _stock_state(self, group: Group, held: dict[str, Any]) -> dict[str, Any]:
+        if not self._sums_as_torch(group):
+            raise ValueError(
+                f"torch would misread the momentum of variant {group['variant']!r}. For a checkpoint with float "
+                "state, set each group's state_dtype to torch.float32 and call state_dict()"
+            )
+        return held
+
+    def _from_stock(self, group: Group, held: dict[str, Any]) -> dict[str, Any]:
+        if "momentum_buffer" in held and not self._sums_as_torch(group):
+            raise ValueError(
+                f"variant {group['variant']!r} would misread the checkpoint's momentum, which is torch's. To go on "
+                "with torch's rule, construct the optimizer without a variant"
+            )
+        return held
+
+
+class SGD(BufferedOptimizer, torch.optim.SGD):
     """Gradient descent with classical (Polyak, 1964) or Nesterov momentum, in place of `torch.optim.SGD`.
 
         variant           buffer                      classical              nesterov=True
@@ -39,7 +66,10 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         -0.19
     """
 
+    _rule = sgd
     _required_keys = ("lr", "momentum", "dampening")
+    _variants_like_torch = ("torch", "optax")
+    _traits: ClassVar[dict[str, bool]] = {"takes_sparse": True, "restarts_repeats": True}
 
     def __init__(
         self,
@@ -64,21 +94,16 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         )  # fmt: skip
         self._adopt(extras)
 
-    def _rule(self, group: Group, **common: Any) -> rules.Rule:
-        has_momentum, nesterov, dampened = self._rule_options(group)
-        rule = rules.Momentum(has_momentum=has_momentum or common["scheduled"], nesterov=nesterov, **common)
-        if dampened and rule.variant != "torch":
-            raise ValueError(f"only variant 'torch' has dampening, not {rule.variant!r}")
-        if rule.variant == "paper" and not group["momentum"] < 1:
-            raise ValueError(f"variant 'paper' keeps a mean, so momentum must be below 1, not {group['momentum']}")
-        return rule
+    def _rule_for(self, group: Group) -> tuple[Rule, dict[str, Any]]:
+        rule, keywords = super()._rule_for(group)
+        for name in keywords.keys() & {"momentum", "dampening"}:
+            keywords[name] = keywords[name] or None
+        return rule, keywords
 
-    def _rule_options(self, group: Group) -> tuple[Any, ...]:
-        return bool(group["momentum"]), bool(group["nesterov"]), bool(group["dampening"])
-
-    def _numbers(self, group: Group) -> tuple[Any, ...]:
-        ema_decay = group.get("ema_decay") or 0.0
-        return group["lr"], group["momentum"], 0.0, 0.0, group["weight_decay"], group["dampening"], 0.0, ema_decay
+    def _counting(self, group: Group) -> Counting:
+        may_skip = group.get("max_grad_norm") is not None or group.get("fused")
+        dampens = group["dampening"] and group["momentum"] and group.get("momentum_schedule") is None
+        return Counting.UNTIL_BEGUN if dampens and not may_skip else Counting.IF_READ
 
 
 class NAG(SGD):
@@ -103,6 +128,7 @@ class NAG(SGD):
         0.729
     """
 
+    _rule = nag
     _default_variant = "sutskever"
     _fixed_options: ClassVar[Group] = {"nesterov": False}
 
@@ -119,27 +145,29 @@ class NAG(SGD):
         self._refuse_unknown(extras)
         super().__init__(params, lr, momentum, weight_decay=weight_decay, maximize=maximize, **extras)
 
-    def _recipe(self, group: Group) -> Recipe:
-        recipe = super()._recipe(group)
-        rule = recipe.buffers.rule
-        if rule.variant != "sutskever":
-            raise ValueError(f"NAG has only variant 'sutskever'; for {rule.variant!r}, or its checkpoints, use SGD")
-        assert isinstance(recipe.program, Step)
-        return replace(recipe, program=replace(recipe.program, looks_ahead=bool(rule.moments)))
+    def _start(self) -> None:
+        super()._start()
+        self._shifter = Engine()
+        self._shifts: dict[Recipe, Recipe] = {}
 
+    def _read_shift(self, group: Group) -> Reading:
+        """The group as the way to the point ahead, which every trained parameter takes."""
+        formula, numbers, functions = split(look_ahead, self._keywords(group)[1])
+        if (recipe := self._read(group).recipe) not in self._shifts:
+            idle = Idle(Shift(formula), lambda param, _: param.requires_grad)
+            self._shifts[recipe] = replace(
+                recipe, idle=idle, formula=formula, functions=functions, tensor_settings=frozenset()
+            )
+        unread_ema_decay = [0.0] * recipe.buffers.averaged
+        return Reading(self._shifts[recipe], (*map(float, numbers), *unread_ema_decay), {})
+
+    @torch.compiler.disable
     def _evaluate(self, closure: Callable[[], Any] | None) -> Any:
         if closure is None:
+            if not any(group["lr"] for group in self.param_groups):  # distributed checkpoints create state this way
+                return None
             raise RuntimeError("NAG.step needs a closure that computes the loss and calls backward()")
-        rows = [row for row in self._rows() if row.param.requires_grad and "momentum_buffer" in row.tensors()]
-        _state.prepare(rows, self.state)
-        with _weights.restoring([row.param for row in rows]):
-            with torch.no_grad():
-                for row in rows:
-                    schedule, stored = row.recipe.schedule, row.operands()
-                    mu = self.param_groups[row.group]["momentum"]
-                    if schedule is not None:
-                        mu = momenta(schedule, [stored["step"]])[0][0]
-                    weight = storage.read_weight(TorchOps, stored)
-                    m = storage.read_moment(TorchOps, "momentum_buffer", stored, weight.dtype)
-                    stored["weight"].copy_(look_ahead(weight, m, mu))
+        params = [param for group in self.param_groups for param in group["params"]]
+        with restoring([param for param in params if param.requires_grad]):
+            self._shifter.step(self.param_groups, self.state, self._read_shift, grads=[None] * len(params))
             return super()._evaluate(closure)

@@ -1,56 +1,79 @@
-"""One compiled kernel, bound to the sizes of the tensors that it will update."""
+"""A graph's compiled passes, bound to tensors in this process's memory."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..graph import Graph
-from ..table import CHUNK, Table
-from .compiler import compile_graph
+from ..batch import Batch
+from ..graph import Graph, Pass, Reduction
+from ..table import CHUNK, chunks_of
+from .compiler import Kernel, compiled
 from .loops import SHARE_CELLS, Job
-from .threads import Team
+from .threads import Team, run_on_python_threads
 
-_ELEMENTS_PER_THREAD = 16384  # with less, a thread costs more than it saves
+_REDUCERS = {"sum": np.add, "max": np.maximum}
 
 
-class Batch:
-    """Fill `table`, then call `run` as often as its addresses stay valid."""
+class CpuBatch(Batch):
+    def __init__(self, graph: Graph, lengths: Sequence[int], groups: Sequence[int], team: Team, threads: int) -> None:
+        super().__init__(graph, lengths, groups)
+        self.is_native = threads == 1 or bool(team.parallel)
+        self._chunks, shares = _divided(self.table.lengths, threads)
+        self._shares = shares.copy()  # it has the cursors
+        kernels = {each: compiled(graph.operands, each) for each in graph.all_passes}
+        self._coefficients = np.empty(len(lengths) * max(kernel.row_length for kernel in kernels.values()), np.int64)
+        fields = {
+            **{Job.COLUMNS: len(lengths), Job.THREADS: threads, Job.TICKET: 0},
+            **{Job.TABLE: _address(self.table.cells), Job.COEFFICIENTS: _address(self._coefficients)},
+            **{Job.CHUNKS: _address(self._chunks), Job.SHARES: _address(self._shares)},
+            **{Job.PARALLEL: team.parallel, Job.THREAD_NUMBER: team.thread_number},
+        }
+        self._job = np.array([fields[field] for field in Job], np.int64)
+        job = _address(self._job)
+        self._launchers = {
+            each: partial(kernel.run, job) if self.is_native else partial(_run_from_python, kernel, job, threads)
+            for each, kernel in kernels.items()
+        }
 
-    def __init__(self, graph: Graph, sizes: Sequence[int], team: Team, threads: Callable[[], int]) -> None:
-        self.table = Table(graph, sizes)
-        self._kernel, self._team, self._allowed_threads = compile_graph(graph), team, threads
-        self._useful_threads = max(1, sum(sizes) // _ELEMENTS_PER_THREAD)
-        self._coefficients = np.zeros((len(sizes), 1 + len(graph.coefficients)), np.int64)
-        self._job = np.zeros(len(Job), np.int64)
-        self._job[Job.TABLE], self._job[Job.COLUMNS] = self.table.cells.ctypes.data, len(sizes)
-        self._job[Job.COEFFICIENTS] = self._coefficients.ctypes.data
-        self._job[Job.THREAD_NUMBER] = team.thread_number
-        self._job_address = self._job.ctypes.data
-        self._threads = 0
+    def launcher(self, one_pass: Pass) -> Callable[[], object]:
+        return self._launchers[one_pass]
 
-    def run(self) -> None:
-        threads = min(self._allowed_threads(), self._useful_threads)
-        if threads != self._threads:
-            self._divide(threads)
-        self._kernel.prepare(self._job_address)
-        if threads == 1:
-            self._kernel.work(self._job_address)
-        else:
-            self._team.run(self._kernel.work, self._job_address, threads)
+    def _zeros(self, count: int) -> tuple[Any, int]:
+        return (array := np.zeros(count)), _address(array)
 
-    def _divide(self, threads: int) -> None:
-        """Split large tensors evenly, as the host's own operations do, and deal small ones out whole."""
-        columns, starts = self.table.chunks.T
-        sizes = self.table.cells[-1]
-        small = np.where(sizes < 2 * threads * CHUNK, sizes, 0)
-        small_position = (np.cumsum(small) - small / 2) / max(1, small.sum())
-        position = np.where(small[columns] > 0, small_position[columns], starts / sizes[columns])
-        owners = (position * threads).astype(np.int64)
-        self._chunks = self.table.chunks[np.argsort(owners, kind="stable")]
+    def _finish(self, reduction: Reduction) -> Any:
+        parts, total = self.scratch[reduction.parts], self.scratch[reduction.total]
+        with np.errstate(all="ignore"):
+            return _REDUCERS[reduction.op].reduceat(parts, chunks_of(self.table.lengths).firsts, out=total)
 
-        counts = np.bincount(owners, minlength=threads)
-        self._shares = np.zeros((threads, SHARE_CELLS), np.int64)
-        self._shares[:, 2] = np.cumsum(counts)
-        self._shares[:, 1] = self._shares[:, 2] - counts
-        self._job[Job.CHUNKS], self._job[Job.SHARES] = self._chunks.ctypes.data, self._shares.ctypes.data
-        self._job[Job.SHARE_COUNT] = self._threads = threads
+
+def _address(array: NDArray[Any]) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def _run_from_python(kernel: Kernel, job: int, threads: int) -> None:
+    kernel.prepare(job)
+    run_on_python_threads(kernel.work, job, threads)
+
+
+@lru_cache(64)
+def _divided(lengths: tuple[int, ...], threads: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Split large tensors evenly, as the host's own operations do, and deal small ones out whole.
+
+    Returns the chunks in order of their owners, and each thread's share of them.
+    """
+    places, sizes = chunks_of(lengths).places, np.array(lengths, np.int64)
+    columns, starts = places.T
+    small = np.where(sizes < 2 * threads * CHUNK, sizes, 0)
+    small_position = (np.cumsum(small) - small / 2) / max(1, small.sum())
+    position = np.where(small[columns] > 0, small_position[columns], starts / np.maximum(1, sizes[columns]))
+    owners = (position * threads).astype(np.int64)
+
+    counts = np.bincount(owners, minlength=threads)
+    shares = np.zeros((threads, SHARE_CELLS), np.int64)
+    shares[:, 2] = np.cumsum(counts)
+    shares[:, 1] = shares[:, 2] - counts
+    return places[np.argsort(owners, kind="stable")], shares

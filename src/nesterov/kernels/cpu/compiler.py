@@ -1,51 +1,98 @@
-"""Compiles a graph for this processor. That takes a few tens of milliseconds, so there is no disk cache."""
+"""Compiles a pass for this processor. That takes a few tens of milliseconds, so there is no disk cache."""
 
 import ctypes
-import itertools
+import os
+import threading
 from collections.abc import Callable
 from functools import cache
+from importlib import import_module
 from typing import Any, NamedTuple
 
-from llvmlite import binding, ir
-from numba.core.codegen import JITCPUCodegen
-from numba.core.compiler_lock import global_compiler_lock
+from llvmlite import ir
 
-from ..graph import Graph
-from . import loops
+from ..graph import Pass
+from ..nodes import Operand
+from .elementary import lowered
+from .loops import Loops
 
 _EntryPoint = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_serial_numbers = itertools.count()
+
+# A fork waits for a compilation to end, or its child would inherit LLVM halfway through one.
+_compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+    )
 
 
 class Kernel(NamedTuple):
     prepare: Callable[[int], None]
     work: Callable[[int], None]
-    library: Any  # owns the machine code
+    run: Callable[[int], None]
+    row_length: int
+    engine: Any  # owns the machine code
+
+
+class Processor(NamedTuple):
+    triple: str
+    name: str
+    features: str
+
+
+def _llvm() -> Any:
+    """Loaded on first use, so that a system which cannot load it still has the plain path."""
+    return import_module("llvmlite.binding")
 
 
 @cache
-def _codegen() -> Any:
-    return JITCPUCodegen("nesterov")
+def this_processor() -> Processor:
+    with _compiling:
+        binding = _llvm()
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        try:
+            features = binding.get_host_cpu_features().flatten()
+        except RuntimeError:  # LLVM cannot ask on every system, and then goes by the name
+            features = ""
+        return Processor(binding.get_process_triple(), binding.get_host_cpu_name(), features)
 
 
 def supports_float16() -> bool:
     """Without F16C, x86 code would call conversion routines that the process may not have."""
-    triple, _, features = _codegen().magic_tuple()
+    try:
+        triple, _, features = this_processor()
+    except (OSError, ImportError):
+        return False
     return not triple.startswith("x86") or "+f16c" in features
 
 
-def module_for(graph: Graph, triple: str) -> Any:
-    module = ir.Module(f"nesterov_{next(_serial_numbers)}")
-    module.triple = triple
-    loops.emit(module, graph)
-    return module
+def optimized(operands: tuple[Operand, ...], one_pass: Pass, processor: Processor) -> tuple[Any, Any, int]:
+    """LLVM's module, the target machine, and the length of a row of coefficients."""
+    binding, source = _llvm(), ir.Module("nesterov")
+    source.triple = processor.triple
+    loops = Loops(source, operands, one_pass.rewritten(lowered))
+    machine = binding.Target.from_triple(processor.triple).create_target_machine(
+        processor.name, processor.features, opt=3, codemodel="jitdefault", jit=True,
+        reloc="static" if processor.triple.startswith("x86") else "default",
+    )  # fmt: skip
+    module = binding.parse_assembly(str(source))
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    # The code is in vectors already.
+    tuning = binding.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+    passes = binding.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return module, machine, loops.row_length
 
 
 @cache
-def compile_graph(graph: Graph) -> Kernel:
-    with global_compiler_lock:
-        module = module_for(graph, binding.get_process_triple())
-        library = _codegen().create_library(module.name)
-        library.add_ir_module(module)
-        prepare, work = (library.get_pointer_to_function(f"{module.name}_{name}") for name in ("prepare", "work"))
-    return Kernel(_EntryPoint(prepare), _EntryPoint(work), library)
+def compiled(operands: tuple[Operand, ...], one_pass: Pass) -> Kernel:
+    with _compiling:
+        module, machine, row_length = optimized(operands, one_pass, this_processor())
+        binding = _llvm()
+        binding.check_jit_execution()  # a system that forbids new machine code raises here, and does not crash later
+        engine = binding.create_mcjit_compiler(module, machine)
+        engine.finalize_object()
+        prepare, work, run = (_EntryPoint(engine.get_function_address(name)) for name in ("prepare", "work", "run"))
+        return Kernel(prepare, work, run, row_length, engine)

@@ -1,22 +1,22 @@
-"""Emits the loops that walk a `Table` and apply a graph to the memory that it points at.
+"""Emits the loops that walk a `Table` and apply a pass to the memory that it points at.
 
 `prepare(job)` runs the prologue for every tensor. Then any number of threads call `work(job)`. Each drains its
-own share of the chunks, which is likely to be in its cache, and then helps with the others'.
+own share of the chunks, which is likely to be in its cache, and then helps with the others'. `run(job)` does both.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
-from ..graph import ITEM_SIZES, Graph, Node, Operand, Scope
-from ..table import CHUNK
-from .arithmetic import TYPES, Arithmetic, Value
-from .body import emit_body, group_bytes, group_size
-from .builder import I32, I64, Function
+from ..graph import IDENTITIES, Pass
+from ..nodes import ITEM_SIZES, Node, Operand, Scope
+from ..table import CHUNK, LENGTH, SETTINGS_AT, rows_for, settings_of
+from .arithmetic import TYPES, Arithmetic
+from .body import FIRST_COEFFICIENT, Body
+from .builder import F64, I32, I64, VOID, Function, Register, call
 
 SHARE_CELLS = 16
 """A share is (cursor, first chunk, end), padded so that no two cursors lie in one cache line."""
@@ -25,141 +25,160 @@ _FLUSH_SUBNORMALS = 0x8040  # the FTZ and DAZ bits of MXCSR
 
 
 class Job(IntEnum):
-    """The int64 fields of the one argument that both entry points take."""
+    """The int64 fields of the one argument that the entry points take."""
 
     TABLE = 0
     COLUMNS = 1
-    COEFFICIENTS = 2  # float64 scratch: for each tensor, whether to proceed and then its coefficients
+    COEFFICIENTS = 2  # scratch, in which the prologue leaves a row for each tensor
     CHUNKS = 3
     SHARES = 4
-    SHARE_COUNT = 5
-    THREAD_NUMBER = 6  # the address of an `int ()` function, or 0 to hand out tickets
-    TICKET = 7
+    THREADS = 5
+    PARALLEL = 6  # the address of GOMP_parallel
+    THREAD_NUMBER = 7  # the address of an `int ()` function, or 0 to hand out tickets
+    TICKET = 8
 
 
-class JobFunction(Function):
-    """A function whose first argument is the job."""
+class Loops:
+    def __init__(self, module: Any, operands: Sequence[Operand], one_pass: Pass) -> None:
+        self._module, self._pass = module, one_pass
+        self._rows, self._settings = rows_for(operands), settings_of(operands)
+        self.row_length = FIRST_COEFFICIENT + len(one_pass.coefficients())
+        prepare, work = self._emit_prepare(), self._emit_work(self._emit_chunk(Body(module, one_pass)))
+        self._emit_run(prepare, work)
 
-    def __init__(self, module: Any, name: str, graph: Graph, arguments: int = 1) -> None:
-        super().__init__(module, name, arguments)
-        self.graph = graph
-        self.job = {field: self.load(self.offset(self.llvm.args[0], field)) for field in Job}
+    def _begin(self, name: str, arguments: int = 1, exported: bool = False) -> Function:
+        """Start a function whose first argument is the job."""
+        f = self._f = Function(self._module, name, arguments, exported)
+        self._job = {field: f.load(f.offset(f.llvm.args[0], field)) for field in Job}
+        return f
 
-    def cell(self, operand: Operand | None, column: Value) -> Value:
-        """The address of an operand's cell in the table, or with `None` that of the size."""
-        row = self.graph.operands.index(operand) if operand else len(self.graph.operands)
-        return self.offset(self.offset(self.job[Job.TABLE], self.job[Job.COLUMNS], 8 * row), column)
+    def _cell(self, operand: Operand, column: Register) -> Register:
+        f, table = self._f, self._job[Job.TABLE]
+        if operand.scope == Scope.SETTING:
+            return f.offset(f.offset(table, f.load(self._cell(SETTINGS_AT, column))), self._settings.index(operand))
+        return f.offset(f.offset(table, self._job[Job.COLUMNS], 8 * self._rows.index(operand)), column)
 
-    def coefficients(self, column: Value) -> Value:
-        return self.offset(self.job[Job.COEFFICIENTS], column, 8 * (1 + len(self.graph.coefficients)))
+    def _coefficients(self, column: Register) -> Register:
+        return self._f.offset(self._job[Job.COEFFICIENTS], column, 8 * self.row_length)
 
-    def share(self, number: Value) -> Value:
-        return self.offset(self.job[Job.SHARES], number, 8 * SHARE_CELLS)
+    def _share(self, number: Register) -> Register:
+        return self._f.offset(self._job[Job.SHARES], number, 8 * SHARE_CELLS)
 
+    def _emit_prepare(self) -> Any:
+        f, one_pass = self._begin("prepare", exported=True), self._pass
+        f.llvm.attributes.add("noinline")
+        with f.loop(self._job[Job.THREADS]) as number:
+            f.store(self._share(number), f.load(f.offset(self._share(number), 1)))
+        with f.loop(self._job[Job.COLUMNS]) as column:
 
-def emit(module: Any, graph: Graph) -> None:
-    _emit_prepare(module, graph)
-    _emit_work(module, graph, _emit_chunk(module, graph, emit_body(module, graph)))
+            def load(node: Node) -> Register:
+                cell = self._cell(node.detail, column)
+                return f.load(f.load(cell) if node.scope == Scope.SCALAR else cell, TYPES[node.dtype])
 
+            value, row = Arithmetic(f.b, 1, {}, load), self._coefficients(column)
+            f.store(row, f.b.zext(value(one_pass.proceed), I64))
+            with f.b.if_then(value(one_pass.proceed)):
+                counters = {operand: value(node) for operand, node in one_pass.counters.items()}
+                f.store(f.offset(row, 1), f.b.zext(value(one_pass.flush), I64))
+                for slot, node in enumerate(one_pass.coefficients(), FIRST_COEFFICIENT):
+                    f.store(f.offset(row, slot), value(node))
+                for operand, counter in counters.items():
+                    f.store(f.load(self._cell(operand, column)), counter)
+        f.b.ret_void()
+        return f.llvm
 
-def _emit_prepare(module: Any, graph: Graph) -> None:
-    f = JobFunction(module, f"{module.name}_prepare", graph)
-    with f.loop(f.job[Job.SHARE_COUNT]) as number:
-        f.store(f.share(number), f.load(f.offset(f.share(number), 1)))
-    with f.loop(f.job[Job.COLUMNS]) as column:
+    def _emit_chunk(self, body: Body) -> Any:
+        """`chunk(job, column, start)` covers up to CHUNK elements of one tensor."""
+        f, reductions = self._begin("chunk", 3), self._pass.reductions
+        b, (_, column, start) = f.b, f.llvm.args
+        coefficients, group_size = self._coefficients(column), I64(body.group_size)
+        results = b.ptrtoint(
+            f.variable(ir.ArrayType(F64, len(reductions))([IDENTITIES[r.op] for r in reductions])), I64
+        )
 
-        def load(node: Node) -> Value:
-            cell = f.cell(node.detail, column)
-            return f.load(cell if node.scope == Scope.NUMBER else f.load(cell), TYPES[node.dtype])
+        def addresses(element: Register) -> dict[Operand, Register]:
+            group = b.udiv(element, group_size)
+            return {o: f.offset(f.load(self._cell(o, column)), group, body.group_bytes(o)) for o in body.operands}
 
-        value, row = Arithmetic(f.b, 1, {}, load), f.coefficients(column)
-        f.store(row, f.b.zext(value(graph.proceed), I64))
-        with f.b.if_then(value(graph.proceed)):
-            counters = {operand: value(node) for operand, node in graph.counters.items()}
-            for slot, node in enumerate(graph.coefficients, 1):
-                f.store(f.offset(row, slot), value(node))
-            for operand, counter in counters.items():
-                f.store(f.load(f.cell(operand, column)), counter)
-    f.b.ret_void()
+        length = f.smaller(b.sub(f.load(self._cell(LENGTH, column)), start), I64(CHUNK))
+        left_over = b.urem(length, group_size)
+        whole = b.sub(length, left_over)
+        b.call(body.function, [whole, start, coefficients, results, *addresses(start).values()])
 
+        # The last few elements go through the same code in a zero-padded copy, so no access leaves a tensor.
+        with b.if_then(b.not_(f.is_zero(left_over))):
+            tails = addresses(b.add(start, whole))
+            sizes = {o: b.mul(left_over, I64(ITEM_SIZES[o.dtype])) for o in tails if o.scope == Scope.ELEMENT}
+            padded = {
+                o: b.ptrtoint(f.variable(ir.ArrayType(TYPES[o.dtype], body.group_size)(None)), I64) for o in sizes
+            }
+            for operand, size in sizes.items():
+                f.copy(padded[operand], tails[operand], size)
+            b.call(body.function, [left_over, b.add(start, whole), coefficients, results, *(tails | padded).values()])
+            for operand in (operand for operand in sizes if operand in self._pass.stores):
+                f.copy(tails[operand], padded[operand], sizes[operand])
 
-def _emit_chunk(module: Any, graph: Graph, body: Any) -> Any:
-    """`chunk(job, column, start)` covers up to CHUNK elements of one tensor."""
-    f = JobFunction(module, "chunk", graph, 3)
-    f.llvm.linkage = "internal"
-    b, (_, column, start) = f.b, f.llvm.args
-    coefficients, lanes = f.coefficients(column), group_size(graph)
-    with b.if_then(cgutils.is_null(b, f.load(coefficients))):
+        for place, reduction in enumerate(reductions):
+            part = f.offset(f.load(self._cell(reduction.parts, column)), b.udiv(start, I64(CHUNK)))
+            f.store(part, f.load(f.offset(results, place), F64))
         b.ret_void()
+        return f.llvm
 
-    def addresses(element: Value) -> dict[Operand, Value]:
-        group = b.udiv(element, I64(lanes))
-        return {
-            operand: f.offset(f.load(f.cell(operand, column)), group, group_bytes(graph, operand))
-            for operand in graph.in_scope(Scope.ELEMENT, Scope.BLOCK)
-        }
+    def _emit_work(self, chunk: Any) -> Any:
+        f = self._begin("work", exported=True)
+        f.llvm.attributes.add("noinline")
+        b, (job,), threads = f.b, f.llvm.args, self._job[Job.THREADS]
+        own_share = f.variable(I64(0))
+        with b.if_else(f.is_zero(self._job[Job.THREAD_NUMBER])) as (anonymous, numbered):
+            with anonymous:
+                b.store(f.take_next(f.offset(job, Job.TICKET)), own_share)
+            with numbered:
+                thread_number = f.pointer(self._job[Job.THREAD_NUMBER], ir.FunctionType(I32, []))
+                b.store(b.zext(b.call(thread_number, []), I64), own_share)
 
-    remaining = b.sub(f.load(f.cell(None, column)), start)
-    length = b.select(b.icmp_signed("<", remaining, I64(CHUNK)), remaining, I64(CHUNK))
-    whole, left_over = b.udiv(length, I64(lanes)), b.urem(length, I64(lanes))
-    total = cgutils.alloca_once_value(b, b.call(body, [whole, start, coefficients, *addresses(start).values()]))
+        with _flags_kept(f) as set_flushing, f.loop(threads) as visited:
+            share = self._share(b.urem(b.add(b.load(own_share), visited), threads))
+            b.branch(claim := b.append_basic_block())
+            b.position_at_end(claim)
+            number = f.take_next(share)
+            with b.if_then(b.icmp_signed("<", number, f.load(f.offset(share, 2)))):
+                entry = f.offset(self._job[Job.CHUNKS], number, 16)
+                row = self._coefficients(column := f.load(entry))
+                with b.if_then(b.not_(f.is_zero(f.load(row)))):
+                    set_flushing(f.load(f.offset(row, 1)))
+                    b.call(chunk, [job, column, f.load(f.offset(entry, 1))])
+                b.branch(claim)
+        b.ret_void()
+        return f.llvm
 
-    # The last few elements go through the same code in a zero-padded copy, so no access leaves a tensor.
-    with b.if_then(cgutils.is_not_null(b, left_over)):
-        tail_start = f.offset(start, whole, lanes)
-        tails = addresses(tail_start)
-        padded = dict(tails)
-        for operand in graph.in_scope(Scope.ELEMENT):
-            scratch = cgutils.alloca_once(b, ir.VectorType(TYPES[operand.dtype], lanes), zfill=True)
-            padded[operand] = b.ptrtoint(scratch, I64)
-
-        def copy(operands: list[Operand], source: dict[Operand, Value], target: dict[Operand, Value]) -> None:
-            for o in operands:
-                cgutils.raw_memcpy(b, f.pointer(target[o]), f.pointer(source[o]), left_over, ITEM_SIZES[o.dtype])
-
-        copy(graph.in_scope(Scope.ELEMENT), tails, padded)
-        b.store(b.fadd(b.load(total), b.call(body, [I64(1), tail_start, coefficients, *padded.values()])), total)
-        copy([operand for operand in graph.arrays if operand.scope == Scope.ELEMENT], padded, tails)
-
-    for operand in graph.in_scope(Scope.CHUNK):
-        f.store(f.offset(f.load(f.cell(operand, column)), b.udiv(start, I64(CHUNK))), b.load(total))
-    b.ret_void()
-    return f.llvm
-
-
-def _emit_work(module: Any, graph: Graph, chunk: Any) -> None:
-    f = JobFunction(module, f"{module.name}_work", graph)
-    b, (job,) = f.b, f.llvm.args
-    own_share = cgutils.alloca_once(b, I64)
-    with b.if_else(cgutils.is_null(b, f.job[Job.THREAD_NUMBER])) as (anonymous, numbered):
-        with anonymous:
-            b.store(f.take_next(f.offset(job, Job.TICKET)), own_share)
-        with numbered:
-            thread_number = f.pointer(f.job[Job.THREAD_NUMBER], ir.FunctionType(I32, []))
-            b.store(b.zext(b.call(thread_number, []), I64), own_share)
-
-    with _subnormals_flushed(f), f.loop(f.job[Job.SHARE_COUNT]) as visited:
-        share = f.share(b.urem(b.add(b.load(own_share), visited), f.job[Job.SHARE_COUNT]))
-        claim = b.append_basic_block()
-        b.branch(claim)
-        b.position_at_end(claim)
-        number = f.take_next(share)
-        with b.if_then(b.icmp_signed("<", number, f.load(f.offset(share, 2)))):
-            entry = f.offset(f.job[Job.CHUNKS], number, 16)
-            b.call(chunk, [job, f.load(entry), f.load(f.offset(entry, 1))])
-            b.branch(claim)
-    b.ret_void()
+    def _emit_run(self, prepare: Any, work: Any) -> None:
+        f = self._begin("run", exported=True)
+        b, (job,), threads = f.b, f.llvm.args, self._job[Job.THREADS]
+        b.call(prepare, [job])
+        with b.if_else(b.icmp_signed("==", threads, I64(1))) as (alone, together):
+            with alone:
+                b.call(work, [job])
+            with together:
+                parallel = f.pointer(self._job[Job.PARALLEL], ir.FunctionType(VOID, [I64, I64, I32, I32]))
+                b.call(parallel, [b.ptrtoint(work, I64), job, b.trunc(threads, I32), I32(0)])
+        b.ret_void()
 
 
 @contextmanager
-def _subnormals_flushed(f: Function) -> Iterator[None]:
-    """Idle moments decay into subnormals, on which x86 can be a hundred times slower. Arm is not."""
+def _flags_kept(f: Function) -> Iterator[Any]:
+    """Yields a function that turns the flushing of subnormals on or off. Only x86 needs it: Arm is not slow."""
     if not f.b.module.triple.startswith("x86"):
-        yield
+        yield lambda _: None
         return
-    saved, flushing = cgutils.alloca_once(f.b, I32), cgutils.alloca_once(f.b, I32)
-    f.call("llvm.x86.sse.stmxcsr", saved)
-    f.b.store(f.b.or_(f.b.load(saved), I32(_FLUSH_SUBNORMALS)), flushing)
-    f.call("llvm.x86.sse.ldmxcsr", flushing)
-    yield
-    f.call("llvm.x86.sse.ldmxcsr", saved)
+    b, saved = f.b, f.variable(I32(0))
+    call(b, "llvm.x86.sse.stmxcsr", VOID, saved)
+    current = f.variable(b.load(saved))
+
+    def set_flushing(is_on: Register) -> None:
+        wanted = b.or_(b.load(saved), b.mul(b.trunc(is_on, I32), I32(_FLUSH_SUBNORMALS)))
+        with b.if_then(b.icmp_signed("!=", wanted, b.load(current))):
+            b.store(wanted, current)
+            call(b, "llvm.x86.sse.ldmxcsr", VOID, current)
+
+    yield set_flushing
+    call(b, "llvm.x86.sse.ldmxcsr", VOID, saved)

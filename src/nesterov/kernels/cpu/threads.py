@@ -1,36 +1,41 @@
-"""Runs one native function on several threads at once."""
+"""The threads that run a kernel: an OpenMP team that the host already has, or Python's."""
 
 import ctypes
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 _IMPORTING_PROCESS = os.getpid()
 _SOFT_PAUSE = 1
 
 
 class Team(NamedTuple):
-    run: Callable[[Any, int, int], None]  # (function, argument, threads)
-    thread_number: int = 0  # the address of a function that tells a thread which one it is
+    """The addresses of an OpenMP runtime's functions, or zeros."""
+
+    parallel: int = 0
+    thread_number: int = 0
+
+    def in_this_process(self) -> "Team":
+        """A fork leaves the parent's threads behind, and OpenMP would wait for them."""
+        return self if os.getpid() == _IMPORTING_PROCESS else PYTHON_TEAM
+
+
+PYTHON_TEAM = Team()
 
 
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """One pool for each process, because a fork leaves the parent's threads behind."""
     return ThreadPoolExecutor(os.cpu_count(), "nesterov")
 
 
-def _run_on_pool(function: Any, argument: int, threads: int) -> None:
+def run_on_python_threads(function: Callable[[int], None], argument: int, threads: int) -> None:
     helpers = [_pool(os.getpid()).submit(function, argument) for _ in range(threads - 1)]
     try:
         function(argument)
-    finally:  # even on Ctrl-C, the memory must outlive the helpers
+    finally:  # whatever happens, the memory must outlive the helpers
         wait([helper for helper in helpers if not helper.cancel()])
-
-
-python_team = Team(_run_on_pool)
 
 
 @cache
@@ -40,19 +45,13 @@ def openmp_team(library: str) -> Team:
     torch's threads spin between operations. A second pool would have to fight them for the cores.
     """
     try:
-        runtime = ctypes.CDLL(library)
-        parallel, thread_number = runtime.GOMP_parallel, runtime.omp_get_thread_num
-    except (OSError, AttributeError):
-        return python_team
-    parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+        # As for the library itself, a runtime that was preloaded comes before the one that it was linked with.
+        scopes = [ctypes.CDLL(None)] if os.name == "posix" else []
+        runtime = next(scope for scope in [*scopes, ctypes.CDLL(library)] if hasattr(scope, "GOMP_parallel"))
+    except (OSError, StopIteration):
+        return PYTHON_TEAM
     if hasattr(os, "register_at_fork") and hasattr(runtime, "omp_pause_resource_all"):
         # A forked child, such as a DataLoader's worker, would otherwise hang in its first parallel Numba loop.
         os.register_at_fork(before=lambda: runtime.omp_pause_resource_all(_SOFT_PAUSE))
-
-    def run(function: Any, argument: int, threads: int) -> None:
-        if os.getpid() == _IMPORTING_PROCESS:
-            parallel(function, argument, threads, 0)
-        else:  # forked, perhaps before the pause above was in place
-            _run_on_pool(function, argument, threads)
-
-    return Team(run, ctypes.cast(thread_number, ctypes.c_void_p).value or 0)
+    functions = runtime.GOMP_parallel, runtime.omp_get_thread_num
+    return Team(*[ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions])

@@ -1,5 +1,5 @@
-"""The GPU back end: a graph as two Triton kernels, launched once each for any number of tensors."""
+"""The GPU back end: each pass as two Triton kernels, launched once each for any number of tensors."""
 
-from .batch import Batch, is_capturing
+from .batch import GpuBatch, is_capturing
 
-__all__ = ["Batch", "is_capturing"]
+__all__ = ["GpuBatch", "is_capturing"]

@@ -1,37 +1,19 @@
-"""Writes a graph out as Triton source. `print(source_for(graph))` shows what runs."""
+"""Writes a pass out as Triton source. `print(Source(operands, one_pass))` shows what runs."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from textwrap import indent
 
-from ..graph import BLOCK, ITEM_SIZES, Graph, Node, Operand, Scope
-from ..table import CHUNK
+from ..graph import IDENTITIES, Pass
+from ..nodes import BLOCK, ITEM_SIZES, Node, Operand, Scope
+from ..table import CHUNK, LENGTH, SETTINGS_AT, rows_for, settings_of
+from .expressions import Assignments, lowered, type_of
 
 PREPARE_LANES = 64
 TILE = 2048
+TAIL_TILE = 512
+"""Masked accesses take a register for each element's address. A smaller tile keeps that from lowering occupancy."""
 
-_OPERATIONS = {
-    "add": "{0} + {1}",
-    "sub": "{0} - {1}",
-    "mul": "{0} * {1}",
-    "div": "{0} / {1}",
-    "pow": "tl.exp({1} * tl.log({0}))",
-    "and": "{0} & {1}",
-    "or": "{0} | {1}",
-    "xor": "{0} ^ {1}",
-    "shl": "{0} << {1}",
-    "shr": "{0} >> {1}",
-    "greater": "{0} > {1}",
-    "isnan": "{0} != {0}",
-    "abs": "tl.abs({0})",
-    "sqrt": "tl.sqrt({0})",
-    "floor": "tl.floor({0})",
-    "where": "tl.where({0}, {1}, {2})",
-    "astype": "{0}.to({type})",
-    "bitcast": "{0}.to({type}, bitcast=True)",
-    "block_max": "tl.max({0}, axis=1, keep_dims=True)",
-}
-
-_MODULE = """\
+MODULE = """\
 import triton
 import triton.language as tl
 
@@ -48,9 +30,7 @@ def work(table, coefficients, chunks, columns):
     start = tl.load(chunks + 2 * tl.program_id(0) + 1)
     row = coefficients + column * {row_length}
     if tl.load(row) != 0:
-        length = tl.minimum(tl.load(table + {size_row} * columns + column) - start, {chunk}).to(tl.int32)
-        blocks = tl.arange(0, {tile} // {block})[:, None]
-        elements = blocks * {block} + tl.arange(0, {block})[None, :]
+        length = tl.minimum(tl.load({length}) - start, {chunk}).to(tl.int32)
 {setup}
         aligned_length = tl.where((({addresses}) & 15) == 0, length // {tile} * {tile}, 0)
         at = length * 0
@@ -59,112 +39,111 @@ def work(table, coefficients, chunks, columns):
             at += {tile}
         while at < length:
 {masked_tile}
-            at += {tile}
+            at += {tail_tile}
 {finish}
 """
 
 
-def source_for(graph: Graph) -> str:
-    return _MODULE.format(
-        lanes=PREPARE_LANES,
-        row_length=1 + len(graph.coefficients),
-        size_row=len(graph.operands),
-        chunk=CHUNK,
-        tile=TILE,
-        block=BLOCK,
-        addresses=" | ".join(f"{operand.name}_at" for operand in graph.in_scope(Scope.ELEMENT)),
-        prologue=_block(_prologue(graph), 1),
-        setup=_block(_setup(graph), 2),
-        aligned_tile=_block(_tile(graph, aligned=True), 3),
-        masked_tile=_block(_tile(graph, aligned=False), 3),
-        finish=_block(_finish(graph), 2),
-    )
+class Source:
+    def __init__(self, operands: Sequence[Operand], one_pass: Pass) -> None:
+        self._pass, self._rows, self._settings = one_pass.rewritten(lowered), rows_for(operands), settings_of(operands)
+        self._coefficients = {node: f"c{slot}" for slot, node in enumerate(self._pass.coefficients(), 1)}
+        self._arrays = {operand: f"at{place}" for place, operand in enumerate(self._pass.array_operands())}
+        self.row_length = 1 + len(self._coefficients)
 
+    def __str__(self) -> str:
+        return MODULE.format(
+            lanes=PREPARE_LANES,
+            row_length=self.row_length,
+            length=self._cell(LENGTH),
+            chunk=CHUNK,
+            tile=TILE,
+            tail_tile=TAIL_TILE,
+            addresses=" | ".join(name for operand, name in self._arrays.items() if operand.scope == Scope.ELEMENT),
+            prologue=_block(self._prologue(), 1),
+            setup=_block(self._setup(), 2),
+            aligned_tile=_block(self._tile("a", TILE, aligned=True), 3),
+            masked_tile=_block(self._tile("m", TAIL_TILE, aligned=False), 3),
+            finish=_block(self._finish(), 2),
+        )
 
-class _Assignments:
-    """Names each node once, after its arguments."""
+    def _cell(self, operand: Operand) -> str:
+        return f"table + {self._rows.index(operand)} * columns + column"
 
-    def __init__(self, prefix: str, names: dict[Node, str], load: Callable[[Node], str]) -> None:
-        self._prefix, self._names, self._load = prefix, names, load
-        self.lines: list[str] = []
+    def _prologue(self) -> Iterator[str]:
+        def read(address: str) -> str:
+            return f"tl.load({address}, mask=live, other=0)"
 
-    def __call__(self, node: Node) -> str:
-        if node not in self._names:
-            if node.op == "constant":  # a bare literal would be a float32
-                literal = repr(node.detail) if "int" in node.dtype else f"float('{node.detail!r}')"
-                expression = f"tl.full([], {literal}, {_type(node.dtype)})"
-            elif node.args:
-                expression = _OPERATIONS[node.op].format(*map(self, node.args), type=_type(node.dtype))
-            else:
-                expression = self._load(node)
-            self._names[node] = f"{self._prefix}{len(self.lines)}"
-            self.lines.append(f"{self._names[node]} = {expression}")
-        return self._names[node]
+        def load(node: Node) -> str:
+            if node.scope == Scope.SCALAR:
+                return read(_pointer(read(self._cell(node.detail)), node.dtype))
+            if node.scope == Scope.SETTING:
+                cell = f"table + {read(self._cell(SETTINGS_AT))} + {self._settings.index(node.detail)}"
+                return f"{read(cell)}.to(tl.float64, bitcast=True)"
+            return f"{read(self._cell(node.detail))}.to(tl.float64, bitcast=True)"
 
+        name = Assignments("s", {}, load, f"[{PREPARE_LANES}]")  # the interpreter cannot broadcast a comparison
+        outputs = [name(node) for node in (self._pass.proceed, *self._coefficients)]
+        counters = {operand: name(node) for operand, node in self._pass.counters.items()}
+        yield from name.lines
+        for slot, output in enumerate(outputs):  # a float64 holds every other dtype exactly
+            yield f"tl.store(row + {slot}, {output}.to(tl.float64), mask=live)"
+        for operand, counter in counters.items():
+            target = _pointer(read(self._cell(operand)), operand.dtype)
+            yield f"tl.store({target}, {counter}, mask=live & {outputs[0]})"
 
-def _prologue(graph: Graph) -> Iterator[str]:
-    def cell(operand: Operand) -> str:
-        return f"tl.load({_cell(graph, operand)}, mask=live, other=0)"
+    def _setup(self) -> Iterator[str]:
+        for slot, (node, name) in enumerate(self._coefficients.items(), 1):
+            yield f"{name} = tl.load(row + {slot}).to({type_of(node.dtype)})"
+        for operand, name in self._arrays.items():
+            yield f"{name} = tl.load({self._cell(operand)}) + {_bytes_before('start', operand)}"
+        for place, reduction in enumerate(self._pass.reductions):
+            yield f"total{place} = tl.full([], float('{IDENTITIES[reduction.op]}'), tl.float64)"
 
-    def load(node: Node) -> str:
-        if node.scope == Scope.NUMBER:
-            return f"{cell(node.detail)}.to(tl.float64, bitcast=True)"
-        return f"tl.load({_pointer(cell(node.detail), node.dtype)}, mask=live, other=0)"
+    def _tile(self, prefix: str, size: int, aligned: bool) -> Iterator[str]:
+        blocks, elements = f"{prefix}_blocks", f"{prefix}_elements"
+        yield f"{blocks} = tl.arange(0, {size // BLOCK})[:, None]"
+        yield f"{elements} = {blocks} * {BLOCK} + tl.arange(0, {BLOCK})[None, :]"
 
-    name = _Assignments("s", {}, load)
-    outputs = [name(node) for node in (graph.proceed, *graph.coefficients)]
-    counters = {operand: name(node) for operand, node in graph.counters.items()}
-    yield from name.lines
-    for slot, output in enumerate(outputs):  # a float64 holds every other dtype exactly
-        yield f"tl.store(row + {slot}, {output}.to(tl.float64), mask=live)"
-    for operand, counter in counters.items():
-        yield f"tl.store({_pointer(cell(operand), operand.dtype)}, {counter}, mask=live & {outputs[0]})"
+        def place(operand: Operand) -> str:
+            pointer = _pointer(f"({self._arrays[operand]} + {_bytes_before('at', operand)})", operand.dtype)
+            if operand.scope == Scope.BLOCK:
+                return f"{pointer} + {blocks}"
+            # Triton knows nothing of an address that it read from memory, and would load one element at a time.
+            return f"tl.multiple_of({pointer}, 16) + {elements}" if aligned else f"{pointer} + {elements}"
 
+        def mask(operand: Operand, other: str = "") -> str:
+            offsets = f"{blocks} * {BLOCK}" if operand.scope == Scope.BLOCK else elements
+            return "" if aligned else f", mask=at + {offsets} < length{other}"
 
-def _setup(graph: Graph) -> Iterator[str]:
-    for slot, node in enumerate(graph.coefficients, 1):
-        yield f"c{slot} = tl.load(row + {slot}).to({_type(node.dtype)})"
-    for operand in graph.in_scope(Scope.ELEMENT, Scope.BLOCK, Scope.CHUNK):
-        yield f"{operand.name}_at = tl.load({_cell(graph, operand)}) + {_bytes_before('start', operand)}"
-    for operand in graph.in_scope(Scope.CHUNK):
-        yield f"{operand.name} = tl.full([{TILE // BLOCK}, {BLOCK}], 0, {_type(graph.arrays[operand].dtype)})"
+        def load(node: Node) -> str:
+            if node.op == "index":
+                return f"start.to(tl.int32) + at + {elements}"
+            return f"tl.load({place(node.detail)}{mask(node.detail, ', other=0')})"
 
-
-def _tile(graph: Graph, aligned: bool) -> Iterator[str]:
-    def place(operand: Operand) -> str:
-        pointer = _pointer(f"({operand.name}_at + {_bytes_before('at', operand)})", operand.dtype)
-        if operand.scope == Scope.BLOCK:
-            return f"{pointer} + blocks"
-        # Triton knows nothing of an address that it read from memory, and would load one element at a time.
-        return f"tl.multiple_of({pointer}, 16) + elements" if aligned else f"{pointer} + elements"
-
-    def mask(operand: Operand, other: str = "") -> str:
-        offsets = f"blocks * {BLOCK}" if operand.scope == Scope.BLOCK else "elements"
-        return "" if aligned else f", mask=at + {offsets} < length{other}"
-
-    def load(node: Node) -> str:
-        if node.op == "index":
-            return "start.to(tl.int32) + at + elements"
-        return f"tl.load({place(node.detail)}{mask(node.detail, ', other=0')})"
-
-    coefficients = {node: f"c{slot}" for slot, node in enumerate(graph.coefficients, 1)}
-    name = _Assignments("a" if aligned else "m", coefficients, load)
-    results = {operand: name(node) for operand, node in graph.arrays.items()}
-    yield from name.lines
-    for operand, result in results.items():
-        if operand.scope == Scope.CHUNK:
-            yield f"{operand.name} += {result}"
-        else:
+        name = Assignments(prefix, self._coefficients, load)
+        results = {operand: name(node) for operand, node in self._pass.arrays.items()}
+        reduced = [(reduction.op, name(reduction.of)) for reduction in self._pass.reductions]
+        yield from name.lines
+        for operand, result in results.items():
             yield f"tl.store({place(operand)}, {result}{mask(operand)})"
+        for number, (op, values) in enumerate(reduced):
+            if not aligned:
+                yield f"{values}_in = tl.where(at + {elements} < length, {values}, float('{IDENTITIES[op]}'))"
+            yield from _reduce(op, f"total{number}", values if aligned else f"{values}_in")
+
+    def _finish(self) -> Iterator[str]:
+        for place, reduction in enumerate(self._pass.reductions):
+            part = f"(tl.load({self._cell(reduction.parts)}) + {_bytes_before('start', reduction.parts)})"
+            yield f"tl.store({_pointer(part, 'float64')}, total{place})"
 
 
-def _finish(graph: Graph) -> Iterator[str]:
-    for operand in graph.in_scope(Scope.CHUNK):
-        yield f"tl.store({_pointer(f'{operand.name}_at', 'float64')}, tl.sum({operand.name}.to(tl.float64)))"
-
-
-def _cell(graph: Graph, operand: Operand) -> str:
-    return f"table + {graph.operands.index(operand)} * columns + column"
+def _reduce(op: str, total: str, values: str) -> Iterator[str]:
+    if op == "sum":
+        yield f"{total} += tl.sum({values}).to(tl.float64)"
+    else:  # `tl.max` passes over NaN, so a sum carries it
+        yield f"{total} = tl.maximum({total}, tl.max({values}).to(tl.float64), propagate_nan=tl.PropagateNan.ALL)"
+        yield f"{total} += tl.sum(tl.where({values} != {values}, {values}, 0)).to(tl.float64)"
 
 
 def _bytes_before(element: str, operand: Operand) -> str:
@@ -173,11 +152,7 @@ def _bytes_before(element: str, operand: Operand) -> str:
 
 
 def _pointer(address: str, dtype: str) -> str:
-    return f"{address}.to(tl.pointer_type({_type(dtype)}))"
-
-
-def _type(dtype: str) -> str:
-    return "tl.int16" if dtype == "bfloat16" else f"tl.{dtype}"  # a graph only ever bitcasts bfloat16
+    return f"{address}.to(tl.pointer_type({type_of(dtype)}))"
 
 
 def _block(lines: Iterable[str], depth: int) -> str:

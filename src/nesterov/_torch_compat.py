@@ -1,0 +1,143 @@
+"""Every private name of torch that the library uses, each with what happens if it is gone or misbehaves."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from importlib import import_module
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._fallbacks import give_up
+
+
+def _found(module: str, name: str) -> Any:
+    try:
+        return attrgetter(name)(import_module(module))
+    except (ImportError, AttributeError) as error:
+        give_up(f"{module}.{name}", error)
+        return None
+
+
+def described_guard(tensors: Sequence[Any]) -> Callable[..., bool]:
+    """`guard` in Python, which also takes sparse tensors and subclasses."""
+    expected = [*map(_description, tensors)]
+    return lambda *others: [*map(_description, others)] == expected
+
+
+def _description(t: Any) -> Any:
+    if not isinstance(t, Tensor):
+        return None
+    strides = t.stride() if t.layout == torch.strided else t.layout
+    return type(t), t.dtype, t.device, t.shape, strides, t.is_conj(), t.is_neg(), is_zero_tensor(t)
+
+
+def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A check that other tensors have the type, dtype, device, sizes and strides of these. It keeps none alive."""
+    return _guard_maker()(tensors)
+
+
+@cache
+def _guard_maker() -> Callable[[Sequence[Tensor]], Callable[..., bool]]:
+    if (guards := _found("torch._C._dynamo.guards", "TensorGuards")) is None:
+        return described_guard
+
+    def native(tensors: Sequence[Tensor]) -> Any:
+        return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+    try:
+        if not _tells_tensors_apart(native):
+            raise RuntimeError("it does not tell tensors apart")
+    except Exception as error:
+        give_up("torch._C._dynamo.guards.TensorGuards", error)
+        return described_guard
+    return native
+
+
+def _tells_tensors_apart(make: Callable[[Sequence[Tensor]], Callable[..., bool]]) -> bool:
+    usual = torch.zeros(2, 2, dtype=torch.complex64, device="cpu")
+    others = [usual.t(), usual[:1], usual[0], usual.to(torch.complex128), usual.to("meta"), usual.conj(), None]
+    check = make([usual, usual])
+    return check(usual, usual.clone()) and not any(check(usual, other) or check(other, usual) for other in others)
+
+
+@cache
+def foreach(name: str) -> Callable[..., Any]:
+    """`torch._foreach_NAME`, or a loop over the tensors' method of that name."""
+    return _found("torch", f"_foreach_{name}") or partial(_looped, name)
+
+
+def _looped(name: str, tensors: list[Tensor], *args: Any, **options: Any) -> list[Tensor]:
+    def call(place: int, tensor: Tensor) -> Any:
+        own = [arg[place] if isinstance(arg, list) else arg for arg in args]
+        if name.startswith("addc"):  # the methods take this by keyword alone
+            return getattr(tensor, name)(*own[:2], value=own[2])
+        return getattr(tensor, name)(*own, **options)
+
+    return [call(place, tensor) for place, tensor in enumerate(tensors)]
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Autograd's zeros that have no memory. If they cannot be told, they are refused as freed."""
+    return bool(_IS_ZERO_TENSOR(tensor))
+
+
+_IS_ZERO_TENSOR = getattr(Tensor, "_is_zerotensor", lambda _: False)
+
+
+@cache
+def version_reader() -> Callable[[Tensor], int]:
+    """Reads the count of a tensor's in-place changes. If there is none, only a replaced tensor is noticed."""
+    return attrgetter("_version") if _found("torch", "Tensor._version") else lambda _: 0
+
+
+def library_path() -> str:
+    """A library through which torch's OpenMP runtime can be found."""
+    return str(_found("torch._C", "__file__"))
+
+
+@cache
+def observation_test() -> Callable[[torch.optim.Optimizer], Any]:
+    """Tells whether a step has hooks or is being profiled. If that cannot be told, it is assumed."""
+    before, after = (_found("torch.optim.optimizer", f"_global_optimizer_{when}_hooks") for when in ("pre", "post"))
+    profiler = torch.autograd.profiler
+
+    def is_observed(optimizer: Any) -> Any:
+        own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        return own or before or after or profiler._is_profiler_enabled
+
+    try:
+        is_observed(torch.optim.SGD([torch.zeros(0)]))
+    except AttributeError as error:
+        give_up("torch's record of step hooks", error)
+        return lambda _: True
+    return is_observed if None not in (before, after) else lambda _: True
+
+
+def offer_to_unscale(optimizer: Any, offers: bool) -> None:
+    """If `GradScaler` stops reading this, it unscales and skips by itself."""
+    optimizer._step_supports_amp_scaling = offers
+
+
+def mark_as_stepped(optimizer: Any) -> None:
+    """If schedulers stop reading this, they warn that no step was taken."""
+    optimizer._opt_called = True
+
+
+def after_backward(callback: Callable[[], None]) -> bool:
+    """Have the running backward pass call this at its end. False means that it cannot."""
+    if queue := _found("torch.autograd", "Variable._execution_engine.queue_callback"):
+        queue(callback)
+    return bool(queue)
+
+
+def backward_number() -> int:
+    """Tells one backward pass from another, or is -1."""
+    current = _found("torch._C", "_current_graph_task_id")
+    return int(current()) if current else -1
+
+
+def is_fsdp1_shard(param: Tensor) -> bool:
+    """FSDP1 is frozen, so its marks will not change."""
+    return bool(getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False))

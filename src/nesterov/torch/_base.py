@@ -1,0 +1,145 @@
+"""How an optimizer's groups turn into recipes for the engine. A class adapts its rule to torch's keys here."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from nesterov.kernels.buffers import Counting
+from nesterov.kernels.tracing import Formula, split
+from nesterov.rules import Rule
+
+from ._engine.engine import common_limit
+from ._engine.recipe import EMA_DECAY, Group, Reading, Recipe
+from ._groups import EXTRAS, PLAIN_TYPES, RULE_EXTRAS, Functions, check_extras, check_numbers, recipe_for, switches_of
+
+
+class RuleOptimizer(Optimizer):
+    _rule: ClassVar[Rule]
+    _default_variant: ClassVar[str | None] = "torch"
+    _fixed_options: ClassVar[Group] = {}
+    _required_keys: ClassVar[tuple[str, ...]] = ("lr",)
+    _follows_torch: ClassVar[bool] = True  # torch decides which numbers are valid, and that `step` is a float32
+    _traits: ClassVar[dict[str, bool]] = {}  # fields of `Recipe`
+    _chooses_groups: ClassVar[bool] = False  # the class made them, so a checkpoint's may take their place
+
+    _is_constructed = False
+    _variant_was_chosen = False
+    _functions: Functions
+    _recipes: dict[Any, Recipe]
+
+    def _rule_for(self, group: Group) -> tuple[Rule, dict[str, Any]]:
+        """A group's rule and its keywords. As in torch, a key that the class does not have is ignored."""
+        known = self.defaults
+        return self._rule, {k: group[k] for k in self._rule.keywords if k in group and (k in known or k in RULE_EXTRAS)}
+
+    def _counting(self, group: Group) -> Counting:
+        return Counting.ALWAYS
+
+    def _check_group(self, group: Group) -> None:
+        """Raise for what the rule's own checks cannot see."""
+
+    def _stock_state(self, group: Group, held: dict[str, Any]) -> dict[str, Any]:
+        """A parameter's float state for torch's class of the same name."""
+        return held
+
+    def _from_stock(self, group: Group, held: dict[str, Any]) -> dict[str, Any]:
+        """torch's state for a parameter, for a group that keeps a variant or a schedule of its own."""
+        return held
+
+    def _variant_of_stock(self, saved: Group, current: Group) -> str | None:
+        """The variant that made the state of a group that names none."""
+        return "torch"
+
+    def _keywords(self, group: Group) -> tuple[Rule, dict[str, Any]]:
+        rule, keywords = self._rule_for(group)
+        if self._default_variant and not keywords.get("variant"):
+            keywords["variant"] = self._default_variant
+        for name in rule.functions & keywords.keys():
+            keywords[name] = self._functions.resolved(keywords[name])
+        return rule, keywords
+
+    def _check(self, group: Group) -> None:
+        self._functions.make_plain(group, self.defaults | EXTRAS)
+        check_extras(group)
+        self._check_group(group)
+        rule, keywords = self._keywords(group)
+        rule.check(keywords, lenient=self._follows_torch)
+
+    def _check_all(self, groups: list[Group]) -> None:
+        for group in groups:
+            self._check(group)
+            self._read(group)
+        common_limit([group.get("max_grad_norm") for group in groups] or [None])
+
+    def _read(self, group: Group) -> Reading:
+        if not PLAIN_TYPES.issuperset(map(type, group.values())):
+            self._functions.make_plain(group, self.defaults | EXTRAS)
+        rule, keywords = self._keywords(group)
+        try:
+            formula, numbers, functions = split(rule, keywords)
+            if (ema_decay := group.get("ema_decay")) is not None:
+                numbers.append(ema_decay)
+            is_simple = {*map(type, numbers)} <= {float, int}
+            numbers, tensors = (
+                (numbers, {}) if is_simple else _parted(formula, numbers, bool(group.get("differentiable")))
+            )
+            numbers = [*map(float, numbers)]
+            key = formula, switches_of(group), tuple(map(_identity, functions.values())), *tensors
+            recipe = self._recipes.get(key)
+        except (TypeError, ValueError):
+            self._check(group)  # it names the cause
+            raise
+        if recipe is None:
+            self._check(group)
+            recipe = self._recipes[key] = self._recipe(group, formula, functions, frozenset(tensors))
+        check_numbers(group)
+        can_change = not is_simple or any(type(group.get(key)) is list for key in self.defaults)
+        return Reading(recipe, tuple(numbers), tensors, group.get("max_grad_norm"), None if can_change else {**group})
+
+    def _recipe(self, group: Group, formula: Formula, functions: Mapping[str, Any], tensors: frozenset[str]) -> Recipe:
+        is_as_in_torch = self._follows_torch and group.get("momentum_schedule") is None
+        counts = {"counting": self._counting(group), "step_dtype": "float32" if is_as_in_torch else "float64"}
+        return recipe_for(group, formula, functions, counts, tensor_settings=tensors, **self._traits)
+
+    def _recipes_of(self, groups: list[Group]) -> dict[Tensor, Recipe]:
+        return {param: recipe for group in groups for recipe in [self._read(group).recipe] for param in group["params"]}
+
+    def _check_correction(self) -> None:
+        asking = [group for group in self.param_groups if group.get("weight_correction")]
+        dtypes = {param.dtype for group in asking for param in group["params"]}
+        if torch.float16 in dtypes or (dtypes and torch.bfloat16 not in dtypes):
+            raise ValueError(
+                f"weight_correction=True needs bfloat16 weights, not {', '.join(sorted(map(str, dtypes)))}. "
+                "Call model.bfloat16() first; optimizer.load_float32_weights() then restores the extra bits"
+            )
+
+    def add_param_group(self, param_group: Group) -> None:
+        if not (self._is_constructed and isinstance(param_group, dict)):  # the constructor checks its groups together
+            return super().add_param_group(param_group)
+        if self.param_groups and "max_grad_norm" in self.param_groups[0]:
+            param_group.setdefault("max_grad_norm", self.param_groups[0]["max_grad_norm"])
+        super().add_param_group(param_group)
+        try:
+            self._check_all([*self.param_groups[:1], param_group])
+            self._check_correction()
+        except BaseException:
+            self.param_groups.pop()
+            raise
+
+
+def _identity(function: Any) -> Any:
+    return function if function.__hash__ else id(function)
+
+
+def _parted(formula: Formula, numbers: list[Any], differentiable: bool) -> tuple[list[Any], dict[str, Tensor]]:
+    """The settings that can be read as numbers, and those that would then wait for a device or lose a derivative."""
+    readable, tensors = [], {}
+    for operand, x in zip([*formula.settings(), EMA_DECAY], numbers, strict=False):
+        if isinstance(x, Tensor) and (not x.is_cpu or (differentiable and x.requires_grad)):
+            tensors[operand.name] = x.reshape(())
+        else:
+            readable.append(x.item() if isinstance(x, Tensor) else x)
+    return readable, tensors

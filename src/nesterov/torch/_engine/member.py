@@ -1,0 +1,104 @@
+"""One parameter as a step finds it: which tensors it has, where they lie, and whether a kernel may reach them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nesterov import _torch_compat
+from nesterov.kernels.nodes import ITEM_SIZES, Operand, Scope
+from nesterov.kernels.storage import scale_name
+
+from . import backends, blocks
+from .recipe import Recipe
+from .views import dtype_name, is_plain_memory, local, real, span
+
+
+class Member(NamedTuple):
+    """It holds no tensor, so it may be kept for as long as `matches` finds nothing changed."""
+
+    recipe: Recipe
+    operands: tuple[Operand, ...]  # the weight, its state, and the gradient if there is one
+    state_names: tuple[str, ...]
+    order: tuple[int, ...]
+    length: int
+    obstacle: str | None  # why it must take the plain path
+    is_plain_memory: bool
+    spans: tuple[int, ...]  # the bytes of each tensor, or 0 if it has no plain memory
+    addresses: list[int]  # of all but the gradient
+    versions: list[int]  # of its 8-bit codes
+    is_like: Callable[..., bool]
+
+    @property
+    def has_grad(self) -> bool:
+        return self.operands[-1].name == "grad"
+
+    def coded(self) -> list[str]:
+        return [name for name in self.state_names if scale_name(name) in self.state_names]
+
+    def matches(self, param: Tensor, grad: Tensor | None, held: Mapping[str, Any]) -> bool:
+        tensors = [*map(local, [param, *map(held.get, self.state_names)])]
+        if self.has_grad != (grad is not None) or not self.is_like(*tensors, *[local(grad)] * self.has_grad):
+            return False
+        if not self.is_plain_memory or [*map(Tensor.data_ptr, tensors)] != self.addresses:
+            return False
+        if grad is not None and self.length and not local(grad).data_ptr():  # its storage was freed
+            return False
+        return not self.versions or [_torch_compat.version_reader()(held[n]) for n in self.coded()] == self.versions
+
+
+def member_of(
+    param: Tensor, grad: Tensor | None, held: Mapping[str, Any], recipe: Recipe, wanted: Mapping[str, Operand]
+) -> Member:
+    names = tuple(name for name in wanted if isinstance(held.get(name), Tensor))
+    tensors = {"weight": local(param), **{name: local(held[name]) for name in names}}
+    kept = [*tensors.values()]
+    if grad is not None:
+        tensors["grad"] = local(grad)
+    operands = tuple(
+        Operand(name, dtype_name(tensor.dtype), wanted[name].scope if name in wanted else Scope.ELEMENT)
+        for name, tensor in tensors.items()
+    )
+    plain = [*map(is_plain_memory, tensors.values())]
+    order = blocks.order_of(param, held)
+    obstacle = _obstacle(recipe, dict(zip(operands, tensors.values(), strict=True)), plain, order)
+    codes = [held[name] for name in names if scale_name(name) in names]
+    return Member(
+        recipe, operands, names, order, real(kept[0]).numel(), obstacle, all(plain),
+        spans=tuple(span(tensor) if is_plain else 0 for tensor, is_plain in zip(tensors.values(), plain, strict=True)),
+        addresses=[tensor.data_ptr() if is_plain else 0 for tensor, is_plain in zip(kept, plain, strict=False)],
+        versions=[*map(_torch_compat.version_reader(), codes)],
+        is_like=(_torch_compat.guard if all(plain) else _torch_compat.described_guard)([*tensors.values()]),
+    )  # fmt: skip
+
+
+def _obstacle(recipe: Recipe, tensors: dict[Operand, Tensor], plain: list[bool], order: tuple[int, ...]) -> str | None:
+    device = next(iter(tensors.values())).device
+    if recipe.differentiable:
+        return "differentiable=True"
+    if (backend := backends.backend_for(device)) is None:
+        return backends.why_none(device)
+    if not all(plain):
+        return f"{[*tensors][plain.index(False)].name} is sparse, lazy or a tensor subclass"
+    is_row_major = order == tuple(range(len(order)))
+    for (name, dtype, scope), tensor in tensors.items():
+        if dtype not in ITEM_SIZES or (dtype == "float16" and not backend.takes_float16()):
+            return f"no kernel for {tensor.dtype} here"
+        if tensor.device != device:
+            return f"{name} is on another device than the weight"
+        if not (tensor if is_row_major or scope != Scope.ELEMENT else real(tensor).permute(order)).is_contiguous():
+            return "weight has gaps" if name == "weight" else f"{name} is laid out differently from the weight"
+    return None
+
+
+def counter_device(param: Tensor, recipe: Recipe, is_gated: bool) -> torch.device:
+    """A kernel advances counters where it runs. The plain path is quickest with them on the host.
+
+    But whether a gated step happens is known only on the GPU, so there they stay on it.
+    """
+    stays = recipe.capturable or backends.backend_for(param.device) or (is_gated and param.is_cuda)
+    return param.device if stays else _HOST
+
+
+_HOST = torch.device("cpu")

@@ -1,0 +1,109 @@
+"""What a parameter group asks for, and a reader that asks again only when the group has changed."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from nesterov.kernels.buffers import MIN_QUANTIZED, Buffers
+from nesterov.kernels.graph import Program
+from nesterov.kernels.nodes import BLOCK, Operand, Scope
+from nesterov.kernels.tracing import Formula, setting
+
+from .sharding import whole_elements
+from .views import dtype_name
+
+Group: TypeAlias = dict[str, Any]
+
+WEIGHT_DTYPES = ("float64", "float32", "bfloat16", "float16")
+EMA_DECAY = Operand("ema_decay", "float64", Scope.SETTING)
+
+
+class Idle(NamedTuple):
+    """What is done to a parameter that has no gradient."""
+
+    program: Program
+    applies: Callable[[Tensor, Mapping[str, Any]], bool]  # to a parameter with this state
+    needs: tuple[str, ...] | None = None  # the state that it reads, if not all
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """All but the numbers that may change at any step. Groups that ask for the same share one."""
+
+    program: Program
+    idle: Idle | None
+    formula: Formula
+    buffers: Buffers
+    functions: Mapping[str, Any]
+    tensor_settings: frozenset[str] = frozenset()  # those that lie on a device, or carry a gradient
+    differentiable: bool = False
+    capturable: bool | None = None  # None where the class has no such keyword
+    takes_sparse: bool = False
+    restarts_repeats: bool = False  # in its first step, a parameter that is listed twice starts afresh both times
+    place_of_rate: int | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        places = {operand: place for place, operand in enumerate(self.settings())}
+        object.__setattr__(self, "place_of_rate", places.get(setting("lr")))
+
+    def settings(self) -> list[Operand]:
+        return [*self.formula.settings(), *[EMA_DECAY] * self.buffers.averaged]
+
+    def state_of(self, param: Tensor, has_grad: bool = True) -> dict[str, Operand]:
+        if (dtype := dtype_name(param.dtype)) not in WEIGHT_DTYPES or is_lazy(param):
+            return {}
+        is_quantized = self.buffers.state_dtype == "int8" and param.numel() >= MIN_QUANTIZED
+        state = self.buffers.beside(dtype, is_quantized and whole_elements(param) >= BLOCK)
+        if has_grad or self.idle is None or self.idle.needs is None:
+            return state
+        return {name: operand for name, operand in state.items() if name in self.idle.needs}
+
+
+class Reading(NamedTuple):
+    """A group at one step."""
+
+    recipe: Recipe
+    numbers: tuple[float, ...]  # its settings in order, but for `tensors`
+    tensors: dict[str, Tensor]
+    limit: float | None = None  # of the gradient's norm
+    copy: Group | None = None  # of the group, unless something in it can change in place
+
+
+class Reader:
+    def __init__(self) -> None:
+        self._last: tuple[list[Group | None], list[Reading]] = [], []
+
+    def read(self, groups: Sequence[Group], read: Callable[[Group], Reading]) -> list[Reading]:
+        """The same list as last time, if no group has changed."""
+        copies, readings = self._last
+        if not _equal(groups, copies):
+            before = readings if len(readings) == len(groups) else [None] * len(groups)
+            readings = [
+                (last and _with_new_rate(last, group)) or read(group)
+                for last, group in zip(before, groups, strict=True)
+            ]
+            self._last = [reading.copy for reading in readings], readings
+        return readings
+
+
+def _with_new_rate(last: Reading, group: Group) -> Reading | None:
+    """Most steps differ from the one before only in what a scheduler has set."""
+    if (
+        last.copy is None
+        or type(lr := group.get("lr")) is not float
+        or not _equal(copy := last.copy | {"lr": lr}, group)
+    ):
+        return None
+    if (place := last.recipe.place_of_rate) is None:
+        return None
+    return Reading(last.recipe, (*last.numbers[:place], lr, *last.numbers[place + 1 :]), {}, last.limit, copy)
+
+
+def _equal(one: Any, other: Any) -> bool:
+    try:
+        return bool(one == other)
+    except (RuntimeError, ValueError):  # the user keeps arrays in a group
+        return False

@@ -1,0 +1,133 @@
+"""The keywords that every optimizer adds to torch's, and the plain data in which a group holds its settings."""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from itertools import count
+from typing import Any, Literal, TypedDict
+
+import numpy as np
+import torch
+
+from nesterov.kernels.buffers import Buffers
+from nesterov.kernels.step import Step, average_only
+from nesterov.kernels.tracing import Formula
+from nesterov.schedules import Schedule
+
+from ._engine.recipe import Group, Idle, Recipe
+from ._engine.state import AVERAGE
+
+
+class Extras(TypedDict, total=False):
+    """`FusedOptimizer` describes them."""
+
+    variant: str | None
+    momentum_schedule: Callable[[int], float] | None
+    rounding: Literal["stochastic", "nearest"]
+    state_dtype: torch.dtype | str | None
+    weight_correction: bool
+    max_grad_norm: float | None
+    ema_decay: float | None
+
+
+RULE_EXTRAS: Group = {"variant": None, "momentum_schedule": None}
+STAGE_EXTRAS: Group = {
+    "rounding": "stochastic",
+    "state_dtype": None,
+    "weight_correction": False,
+    "max_grad_norm": None,
+    "ema_decay": None,
+}
+EXTRAS = RULE_EXTRAS | STAGE_EXTRAS
+"""A group holds only the extras that differ from these, so by default it has exactly torch's keys."""
+
+_SWITCHES = ("maximize", "differentiable", "capturable", "fused", "rounding", "state_dtype", "weight_correction")
+_AVERAGING = Idle(average_only, lambda param, held: param.requires_grad or AVERAGE[0] in held, (*AVERAGE, "correction"))
+
+
+def switches_of(group: Group) -> tuple[Any, ...]:
+    """All that `recipe_for` reads from a group."""
+    return *map(group.get, _SWITCHES), group.get("ema_decay") is None, group.get("max_grad_norm") is None
+
+
+def check_extras(group: Group) -> None:
+    extras = EXTRAS | group
+    if extras["rounding"] not in ("stochastic", "nearest"):
+        raise ValueError(f"rounding must be 'stochastic' or 'nearest', not {extras['rounding']!r}")
+    if not isinstance(extras["state_dtype"], str | None):
+        raise TypeError(f"state_dtype must be a torch.dtype or its name, such as 'int8', not {extras['state_dtype']!r}")
+    if not isinstance(extras["weight_correction"], int):
+        raise TypeError(f"weight_correction must be True or False, not {extras['weight_correction']!r}")
+    for name in ("max_grad_norm", "ema_decay"):
+        if not isinstance(extras[name], int | float | torch.Tensor | None) or isinstance(extras[name], bool):
+            raise TypeError(f"{name} must be a number or None, not {extras[name]!r}")
+    check_numbers(group)
+    if group.get("differentiable") and (extras["state_dtype"] == "int8" or extras["weight_correction"]):
+        raise ValueError("differentiable=True cannot pass gradients through 8-bit state or weight_correction")
+
+
+def check_numbers(group: Group) -> None:
+    """These may change at any step, and torch has no say in them."""
+    if isinstance(limit := group.get("max_grad_norm"), int | float) and not limit > 0:
+        raise ValueError(f"max_grad_norm must be positive, not {limit}")
+    if isinstance(decay := group.get("ema_decay"), int | float) and not 0 <= decay <= 1:
+        raise ValueError(f"ema_decay must lie in [0, 1], not {decay}")
+
+
+def recipe_for(
+    group: Group, formula: Formula, functions: Mapping[str, Any], counts: dict[str, Any], **more: Any
+) -> Recipe:
+    """`counts` says how `Buffers` keeps the step."""
+    differentiable, averaged = bool(group.get("differentiable")), group.get("ema_decay") is not None
+    stochastic = group.get("rounding", "stochastic") == "stochastic" and not differentiable
+    return Recipe(
+        Step(formula, bool(group.get("maximize")), stochastic, measures_norm=group.get("max_grad_norm") is not None),
+        _AVERAGING if averaged else None,
+        formula,
+        Buffers(
+            formula, group.get("state_dtype"), stochastic, bool(group.get("weight_correction")), averaged, **counts
+        ),
+        functions,
+        differentiable=differentiable,
+        capturable=group.get("capturable"),
+        **more,
+    )
+
+
+PLAIN_TYPES = {float, int, bool, str, tuple, list, type(None)}
+CUSTOM = "custom"
+
+
+def plain(value: Any) -> Any:
+    """The same value as data that every tool for checkpoints takes, where it has such a form."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    if isinstance(value, Schedule):
+        return value.name, *value.arguments
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):  # such as Hydra's list
+        members = [*map(plain, value)]
+        if type(value) in (tuple, list) and all(new is old for new, old in zip(members, value, strict=True)):
+            return value
+        return members if type(value) is list else tuple(members)
+    return value
+
+
+class Functions(dict[str, Callable[..., Any]]):
+    """A user's functions, by the names that stand for them in groups."""
+
+    def make_plain(self, group: Group, keys: Container[str]) -> None:
+        """Of the user's own keys, only NumPy's scalars are touched, which schedulers leave there."""
+        for key, value in group.items():
+            if key in keys or isinstance(value, np.generic):
+                value = plain(value)
+                group[key] = self._name_of(value) if callable(value) else value
+
+    def _name_of(self, function: Callable[..., Any]) -> str:
+        names = (CUSTOM if number == 1 else f"{CUSTOM} {number}" for number in count(1))
+        return next(name for name in names if self.setdefault(name, function) == function)
+
+    def resolved(self, value: Any) -> Any:
+        """What a group's value for a function stands for."""
+        if type(value) in (tuple, list) and value and isinstance(value[0], str):
+            return Schedule(value[0], tuple(value[1:]))
+        return self.get(value, value) if isinstance(value, str) else value

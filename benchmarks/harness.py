@@ -17,12 +17,12 @@ from typing import Any, ClassVar
 
 import torch
 
-from nesterov.lab.experiment import Experiment
-from nesterov.lab.lineup import parse_lineup
-from nesterov.lab.runs import Run
+from nesterov.lab.compare.experiment import Experiment
+from nesterov.lab.compare.lineup import parse_lineup
+from nesterov.lab.compare.runs import Run
+from nesterov.lab.compare.task_file import open_task
+from nesterov.lab.compare.trainer import Trainer
 from nesterov.lab.task import Task
-from nesterov.lab.task_file import open_task
-from nesterov.lab.trainer import Trainer
 from nesterov.torch import NAdam
 
 LR = 0.002

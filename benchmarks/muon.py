@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from nesterov.lab.autoencoder import Autoencoder
 from nesterov.lab.bench import shapes, steps, table, timing
+from nesterov.lab.reproduce.autoencoder import Autoencoder
 
 
 def matrices(model: shapes.Shapes) -> shapes.Shapes:

@@ -7,8 +7,8 @@ from pydoc_data.topics import topics
 
 import torch
 
-from nesterov.lab import mnist
-from nesterov.lab.autoencoder import Autoencoder
+from nesterov.lab.reproduce import mnist
+from nesterov.lab.reproduce.autoencoder import Autoencoder
 from nesterov.torch import NAdamW
 
 BF16, FP32 = torch.bfloat16, torch.float32

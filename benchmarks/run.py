@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from peers import clip_step_average, compiled, traffic_only
 
-from nesterov.lab.autoencoder import Autoencoder
 from nesterov.lab.bench import shapes, table
 from nesterov.lab.bench.steps import alone, eager_peers, in_loop, one_group_each, ours, parameters, perceptron, stock
 from nesterov.lab.bench.timing import medians, timed
+from nesterov.lab.reproduce.autoencoder import Autoencoder
 
 LARGE = {"ResNet-18": shapes.RESNET18, "GPT-2 small": shapes.GPT2_SMALL}
 SMALL = {"200 LoRA matrices": shapes.lora(200), "465 vectors of 256": [(256,)] * 465}

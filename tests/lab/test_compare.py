@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from nesterov.lab.trainer import Trainer
+from nesterov.lab.compare.trainer import Trainer
 
 ROOT = Path(__file__).parents[2]
 SETTINGS = [

@@ -3,10 +3,10 @@ import torch
 from torch import nn
 
 import nesterov.torch
+from nesterov.lab.compare.lineup import Preset, parse_lineup
+from nesterov.lab.compare.trainer import Trainer
 from nesterov.lab.errors import LabError
-from nesterov.lab.lineup import Preset, parse_lineup
 from nesterov.lab.task import Task
-from nesterov.lab.trainer import Trainer
 
 
 def test_short_names_prefer_our_classes_and_fall_back_on_torchs():

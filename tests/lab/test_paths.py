@@ -3,8 +3,8 @@ import pytest
 import torch
 from PIL import Image
 
-from nesterov.lab import paths
-from nesterov.lab.surfaces import BOWL, MOMENTUM, SURFACES
+from nesterov.lab.paths import command as paths
+from nesterov.lab.paths.surfaces import BOWL, MOMENTUM, SURFACES
 
 
 def test_the_command_draws_two_pictures_and_an_animation(command, tmp_path, monkeypatch):

@@ -3,9 +3,9 @@ import pytest
 import torch
 from matplotlib.image import imread
 
-from nesterov.lab import paper
-from nesterov.lab.autoencoder import Autoencoder
-from nesterov.lab.lineup import parse_lineup
+from nesterov.lab.compare.lineup import parse_lineup
+from nesterov.lab.reproduce import paper
+from nesterov.lab.reproduce.autoencoder import Autoencoder
 
 RATES = {"SGD": 0.2, "Momentum": 0.5, "NAG": 0.5, "RMSProp": 0.001, "Adam": 0.002, "Nadam": 0.002}
 

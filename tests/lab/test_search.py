@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from nesterov.lab.search import next_rate
+from nesterov.lab.compare.search import next_rate
 
 
 def search(loss, trials=12, rates=(1e-5, 1.0)):

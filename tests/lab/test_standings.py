@@ -4,9 +4,9 @@ import pytest
 import torch
 from scipy import stats
 
-from nesterov.lab.contestants import Contestant
-from nesterov.lab.runs import Epoch, Record, Run
-from nesterov.lab.standings import Standing, clearly_beats, common_target, rank, verdict
+from nesterov.lab.compare.contestants import Contestant
+from nesterov.lab.compare.runs import Epoch, Record, Run
+from nesterov.lab.compare.standings import Standing, clearly_beats, common_target, rank, verdict
 
 INF = math.inf
 

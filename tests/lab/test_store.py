@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from nesterov.lab.manifest import Manifest
-from nesterov.lab.search import BisectingSampler
-from nesterov.lab.store import Job, Store
+from nesterov.lab.compare.manifest import Manifest
+from nesterov.lab.compare.search import BisectingSampler
+from nesterov.lab.compare.store import Job, Store
 
 SETTINGS = {
     "task": "task",

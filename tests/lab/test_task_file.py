@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from nesterov.lab.task_file import open_task
+from nesterov.lab.compare.task_file import open_task
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from nesterov.lab.lineup import parse_lineup
+from nesterov.lab.compare.lineup import parse_lineup
+from nesterov.lab.compare.trainer import Trainer
 from nesterov.lab.task import Task, fingerprint
-from nesterov.lab.trainer import Trainer
 
 X = torch.linspace(-1, 1, 30).view(10, 3)
 Y = X.sum(1, keepdim=True)

@@ -31,14 +31,14 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nesterov", description="Experiments with Nesterov-family optimizers.")
     parser.add_argument("--version", action="version", version=version("nesterov"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module, add_arguments, summary in [
-        ("reproduce", "reproduce", _reproduce_arguments, "run the experiment of the Nadam paper"),
-        ("compare", "compare", _compare_arguments, "tune and compare optimizers on your own model"),
-        ("paths", "paths", _paths_arguments, "draw optimizers' paths on two-dimensional surfaces"),
-        ("bench", "bench.command", _device_argument, "time the NAdam step against torch's on this machine"),
+    for name, add_arguments, summary in [
+        ("reproduce", _reproduce_arguments, "run the experiment of the Nadam paper"),
+        ("compare", _compare_arguments, "tune and compare optimizers on your own model"),
+        ("paths", _paths_arguments, "draw optimizers' paths on two-dimensional surfaces"),
+        ("bench", _device_argument, "time the NAdam step against torch's on this machine"),
     ]:
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        command.set_defaults(module=f"nesterov.lab.{module}", after_interrupt="")
+        command.set_defaults(module=f"nesterov.lab.{name}.command", after_interrupt="")
         add_arguments(command)
     return parser
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from nesterov.lab.trainer import usable_device
+from nesterov.lab.devices import usable_device
 
 from . import shapes, steps, table
 from .timing import Sampler, medians

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from sqlalchemy import URL
 
-from nesterov.lab.contestants import Contestant
+from nesterov.lab.compare.contestants import Contestant
+from nesterov.lab.compare.manifest import Manifest
+from nesterov.lab.compare.progress import RunProgress
+from nesterov.lab.compare.runs import Record
+from nesterov.lab.compare.search import BisectingSampler, grid_size
+from nesterov.lab.compare.standings import Standing
+from nesterov.lab.compare.store import Job, Store
+from nesterov.lab.compare.trainer import Trainer, seed_everything
 from nesterov.lab.errors import LabError
-from nesterov.lab.manifest import Manifest
-from nesterov.lab.progress import RunProgress
-from nesterov.lab.runs import Record
-from nesterov.lab.search import BisectingSampler, grid_size
-from nesterov.lab.standings import Standing
-from nesterov.lab.store import Job, Store
 from nesterov.lab.task import fingerprint
-from nesterov.lab.trainer import Trainer, seed_everything
 
 # Final runs count their seeds from 1, so none of them was seen in tuning.
 TUNING_SEED = 0

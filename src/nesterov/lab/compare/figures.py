@@ -1,4 +1,4 @@
-"""The lab's pictures of an experiment."""
+"""Pictures of an experiment."""
 
 import math
 from collections.abc import Iterator
@@ -8,9 +8,8 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
-from numpy.typing import ArrayLike
 
-from nesterov.lab.standings import Standing
+from nesterov.lab.compare.standings import Standing
 
 # A loss this many times the median one has blown up, and would flatten every other curve.
 _OFF_THE_SCALE = 30
@@ -22,7 +21,7 @@ def loss_curves(standings: list[Standing]) -> Figure:
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
     drawn: list[float] = []
     for axes, title, field in zip(panels, ("Training", "Validation"), ("train_loss", "val_loss"), strict=True):
-        for standing, label, colour in _styled(standings):
+        for standing, label, colour in styled(standings):
             # A curve ends where its first seed diverged.
             length = min(len(run.epochs) for run in standing.runs)
             losses = np.array([[getattr(each, field) for each in run.epochs[:length]] for run in standing.runs])
@@ -47,7 +46,7 @@ def rate_sensitivity(standings: list[Standing]) -> Figure:
     axes.grid(alpha=0.25)
     every_loss = [run.loss for standing in standings for run in standing.record.trials.values()]
     ceiling = _fit_losses(axes, every_loss, "Final validation loss")
-    for standing, label, colour in _styled(standings):
+    for standing, label, colour in styled(standings):
         if not standing.record.trials:
             continue
         rates, losses = np.array(sorted((run.lr, run.loss) for run in standing.record.trials.values())).T
@@ -60,21 +59,7 @@ def rate_sensitivity(standings: list[Standing]) -> Figure:
     return figure
 
 
-def reconstructions(originals: ArrayLike, standings: list[Standing]) -> Figure:
-    """A row of images, and under it what each contestant's first seed made of them."""
-    rows = {"Original": originals} | {label: each.runs[0].outputs for each, label, _ in _styled(standings)}
-    figure = Figure(figsize=(8, 0.8 * len(rows)))
-    for axes, (label, images) in zip(figure.subplots(len(rows), gridspec_kw={"hspace": 0}), rows.items(), strict=True):
-        axes.set(xticks=[], yticks=[], frame_on=False)
-        axes.set_ylabel(label, rotation=0, ha="right", va="center")
-        if images is None:
-            axes.text(0.5, 0.5, "diverged", ha="center", va="center")
-        else:
-            axes.imshow(np.hstack(list(np.asarray(images)[:, 0])), cmap="gray_r", vmin=0, vmax=1)
-    return figure
-
-
-def _styled(standings: list[Standing]) -> Iterator[tuple[Standing, str, tuple[float, ...]]]:
+def styled(standings: list[Standing]) -> Iterator[tuple[Standing, str, tuple[float, ...]]]:
     """Each standing with a label that Matplotlib will not read as mathematics, and its colour."""
     for place, standing in enumerate(standings):
         # tab20 alternates strong and pale shades; the strong ones go first.

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from nesterov.lab.surfaces import BOWL, MOMENTUM, SURFACES, Points, Surface
+from nesterov.lab.paths.surfaces import BOWL, MOMENTUM, SURFACES, Points, Surface
 
 _FRAMES = 50
 _FRAMES_PER_SECOND = 10

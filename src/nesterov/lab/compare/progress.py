@@ -7,8 +7,8 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from nesterov.lab.runs import Run
-from nesterov.lab.store import Job
+from nesterov.lab.compare.runs import Run
+from nesterov.lab.compare.store import Job
 
 
 class RunProgress:

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from nesterov.lab.contestants import Contestant, Stepper
+from nesterov.lab.compare.contestants import Contestant, Stepper
+from nesterov.lab.compare.runs import Epoch, Run
 from nesterov.lab.errors import LabError, TaskError
-from nesterov.lab.runs import Epoch, Run
 from nesterov.lab.task import Examples, Task, count, fetch
 from nesterov.torch import EGD, FusedOptimizer
 
@@ -36,15 +36,6 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
-
-
-def usable_device(name: str) -> torch.device:
-    try:
-        device = torch.device(name)
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise LabError(f"cannot use device {name!r}: {str(error).splitlines()[0]}") from error
-    return device
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 import torch
 
 import nesterov.torch
-from nesterov.lab.contestants import Contestant, keywords, qualified_name
+from nesterov.lab.compare.contestants import Contestant, keywords, qualified_name
 from nesterov.lab.errors import LabError
 
 # Most optimizers normalise their steps. These do not, or find their own scale, and want larger rates.

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from scipy import stats
 
-from nesterov.lab.contestants import Contestant
-from nesterov.lab.runs import Record, Run
+from nesterov.lab.compare.contestants import Contestant
+from nesterov.lab.compare.runs import Record, Run
 
 CONFIDENCE = 0.95
 _RANGE_HINT = "The option lr=(low, high) sets another range."

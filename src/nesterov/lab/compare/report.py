@@ -14,10 +14,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from nesterov.lab import figures
-from nesterov.lab.experiment import Experiment
-from nesterov.lab.runs import Run
-from nesterov.lab.standings import Standing, common_target, rank, verdict
+from nesterov.lab.compare import figures
+from nesterov.lab.compare.experiment import Experiment
+from nesterov.lab.compare.runs import Run
+from nesterov.lab.compare.standings import Standing, common_target, rank, verdict
 from nesterov.lab.task import count
 
 FILES = ("results.csv", "tuning.csv", "report.html")
@@ -58,7 +58,9 @@ class Report:
         page.write_text(self._page(), encoding="utf-8")
 
     def _page(self) -> str:
-        templates = Environment(loader=PackageLoader("nesterov.lab"), autoescape=True, undefined=StrictUndefined)
+        templates = Environment(
+            loader=PackageLoader("nesterov.lab.compare"), autoescape=True, undefined=StrictUndefined
+        )
         task = self._experiment.trainer.task
         return templates.get_template("report.html").render(
             experiment=self._experiment,

@@ -3,11 +3,12 @@
 import argparse
 from pathlib import Path
 
-from nesterov.lab import report
-from nesterov.lab.experiment import Experiment
-from nesterov.lab.lineup import Preset, parse_lineup
-from nesterov.lab.task_file import open_task
-from nesterov.lab.trainer import Trainer, usable_device
+from nesterov.lab.compare import report
+from nesterov.lab.compare.experiment import Experiment
+from nesterov.lab.compare.lineup import Preset, parse_lineup
+from nesterov.lab.compare.task_file import open_task
+from nesterov.lab.compare.trainer import Trainer
+from nesterov.lab.devices import usable_device
 
 PRESETS = {"momentum": Preset("Momentum", "SGD", {"momentum": 0.9})}
 

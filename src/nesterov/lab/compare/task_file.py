@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from nesterov.lab.compare.trainer import seed_everything
 from nesterov.lab.errors import LabError, TaskError
 from nesterov.lab.task import Task
-from nesterov.lab.trainer import seed_everything
 
 
 @contextmanager

@@ -12,9 +12,9 @@ from optuna.storages import RDBStorage
 from optuna.trial import TrialState
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
+from nesterov.lab.compare.manifest import Manifest
+from nesterov.lab.compare.runs import Epoch, Record, Run
 from nesterov.lab.errors import LabError
-from nesterov.lab.manifest import Manifest
-from nesterov.lab.runs import Epoch, Record, Run
 
 Stage = Literal["tuning", "final"]
 

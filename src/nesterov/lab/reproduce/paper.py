@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from nesterov.lab.autoencoder import Autoencoder
+from nesterov.lab.compare.lineup import Preset
 from nesterov.lab.errors import LabError
-from nesterov.lab.lineup import Preset
-from nesterov.lab.mnist import Images
+from nesterov.lab.reproduce.autoencoder import Autoencoder
+from nesterov.lab.reproduce.mnist import Images
 from nesterov.lab.task import Task
 
 MU, NU, EPSILON = 0.975, 0.999, 1e-8

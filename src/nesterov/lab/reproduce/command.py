@@ -5,12 +5,15 @@ from pathlib import Path
 
 import torch
 
-from nesterov.lab import figures, mnist, paper, report
+from nesterov.lab.compare import figures, report
+from nesterov.lab.compare.experiment import Experiment
+from nesterov.lab.compare.lineup import parse_lineup
+from nesterov.lab.compare.trainer import Trainer
+from nesterov.lab.devices import usable_device
 from nesterov.lab.errors import LabError
-from nesterov.lab.experiment import Experiment
-from nesterov.lab.lineup import parse_lineup
+from nesterov.lab.reproduce import mnist, paper
+from nesterov.lab.reproduce.reconstructions import reconstructions
 from nesterov.lab.task import count, fetch
-from nesterov.lab.trainer import Trainer, usable_device
 
 DEFAULT_TRIALS = 7
 _CURVES, _RECONSTRUCTIONS = "figure1.png", "reconstructions.png"
@@ -40,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     originals, _ = fetch(task.validation, torch.arange(shown))
     figures.loss_curves(standings).savefig(out / _CURVES, dpi=140)
-    figures.reconstructions(originals.numpy(), standings).savefig(out / _RECONSTRUCTIONS, dpi=110, bbox_inches="tight")
+    reconstructions(originals.numpy(), standings).savefig(out / _RECONSTRUCTIONS, dpi=110, bbox_inches="tight")
     report.Report(experiment, standings).publish(out)
 
 

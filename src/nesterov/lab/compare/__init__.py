@@ -1,0 +1,1 @@
+"""Tunes optimizers on a task, stores their runs and reports on them."""

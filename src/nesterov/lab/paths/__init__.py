@@ -1,0 +1,1 @@
+"""Pictures of optimizers moving on losses of two variables."""

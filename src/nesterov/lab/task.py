@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
-from nesterov.lab.errors import TaskError
+from nesterov.lab.errors import TaskError, blaming
 
 Examples = tuple[Tensor, Tensor] | Dataset[Any]
 
@@ -51,10 +51,16 @@ def count(examples: Examples) -> int:
 
 def fetch(examples: Examples, indices: Tensor) -> tuple[Tensor, Tensor]:
     """The inputs and targets at these indices, as one batch."""
-    if isinstance(examples, Dataset):
-        inputs, targets = default_collate([examples[index] for index in indices.tolist()])
-        return inputs, targets
-    return examples[0][indices], examples[1][indices]
+    if not isinstance(examples, Dataset):
+        return examples[0][indices], examples[1][indices]
+    with blaming("reading the Dataset"):
+        items = [examples[index] for index in indices.tolist()]
+    try:
+        inputs, targets = default_collate(items)
+    except Exception as error:
+        _check_same_shapes(indices.tolist(), items)
+        raise TaskError(f"the Dataset's items cannot form a batch: {error}") from error
+    return inputs, targets
 
 
 def fingerprint(task: Task) -> str:
@@ -69,6 +75,17 @@ def fingerprint(task: Task) -> str:
             for tensor in fetch(examples, part):
                 digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:12]
+
+
+def check_batchable(task: Task) -> None:
+    """Read every item once, so that an odd one shows now and not in the batch that first meets it."""
+    for examples in (task.train, task.validation):
+        if not isinstance(examples, Dataset):
+            continue
+        for part in torch.arange(count(examples)).split(task.batch_size):
+            # Shuffling can put any two training items together.
+            is_shuffled = examples is task.train and task.batch_size > 1
+            fetch(examples, torch.cat([part.new_zeros(1), part]) if is_shuffled else part)
 
 
 def _check_examples(name: str, examples: Examples) -> None:
@@ -91,3 +108,19 @@ def _is_tensor_pair(value: object) -> bool:
         and len(value) == 2
         and all(isinstance(part, Tensor) and part.ndim > 0 for part in value)
     )
+
+
+def _check_same_shapes(indices: list[int], items: list[Any]) -> None:
+    shapes = [_shapes(item) for item in items]
+    for index, shape in zip(indices, shapes, strict=True):
+        if shape != shapes[0]:
+            raise TaskError(
+                f"the Dataset's items differ in shape: item {indices[0]} is {shapes[0]} and item {index} is {shape}; "
+                "pad or crop them to one shape"
+            )
+
+
+def _shapes(item: object) -> str:
+    if isinstance(item, tuple | list):
+        return f"({', '.join(_shapes(part) for part in item)})"
+    return str(list(item.shape)) if hasattr(item, "shape") else type(item).__name__

@@ -16,7 +16,8 @@ from nesterov.lab.compare.search import BisectingSampler, grid_size
 from nesterov.lab.compare.standings import Standing
 from nesterov.lab.compare.store import Job, Store
 from nesterov.lab.compare.trainer import Trainer, seed_everything
-from nesterov.lab.errors import LabError
+from nesterov.lab.errors import LabError, TaskError
+from nesterov.lab.output import replacing
 from nesterov.lab.task import fingerprint
 
 # Final runs count their seeds from 1, so none of them was seen in tuning.
@@ -50,7 +51,7 @@ class Experiment:
                 train = partial(self.trainer.train, contestants[job.label], seed=job.seed, advance=progress.advance)
                 try:
                     progress.end(job, store.perform(job, train))
-                except LabError:
+                except TaskError:
                     if not _finished_runs(self._records(store)):  # nothing can mix, so a mended task may start here
                         store.forget_manifest()
                         (out / _MANIFEST).unlink(missing_ok=True)
@@ -83,17 +84,19 @@ class Experiment:
 
     def _open(self, out: Path, outputs: Sequence[str], storage: str | None) -> Store:
         manifest, file = self._manifest(), out / _MANIFEST
-        if file.exists():
+        if not file.exists():
+            if taken := [name for name in outputs if (out / name).exists()]:
+                raise LabError(f"{out / taken[0]} exists and would be overwritten. Choose another --out.")
+        elif text := file.read_bytes():  # If it was emptied, the storage's copy still guards the runs.
             try:
-                manifest.check_continues(json.loads(file.read_bytes()), str(out), "Choose another --out.")
+                manifest.check_continues(json.loads(text), str(out), "Choose another --out.")
             except (ValueError, KeyError, TypeError) as error:
                 raise LabError(f"{file} is damaged or is not one of ours: {error!r}") from error
-        elif taken := [name for name in outputs if (out / name).exists()]:
-            raise LabError(f"{out / taken[0]} exists and would be overwritten. Choose another --out.")
         out.mkdir(parents=True, exist_ok=True)
         url = storage or URL.create("sqlite", database=str(out.resolve() / "study.db")).render_as_string()
         store = Store(url, self.name, manifest, BisectingSampler(self.trials))
-        file.write_text(json.dumps(asdict(manifest), indent=2) + "\n")
+        with replacing(file) as draft:
+            draft.write_text(json.dumps(asdict(manifest), indent=2) + "\n")
         return store
 
     def _manifest(self) -> Manifest:

@@ -1,7 +1,6 @@
 """Reads `--optimizers`: names and Python-style calls, such as `adam,nadam(variant=paper)`."""
 
 import ast
-import math
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ import torch
 
 import nesterov.torch
 from nesterov.lab.compare.contestants import Contestant, keywords, qualified_name
+from nesterov.lab.compare.search import HIGHEST_RATE, LOWEST_RATE
 from nesterov.lab.errors import LabError
 
 # Most optimizers normalise their steps. These do not, or find their own scale, and want larger rates.
@@ -90,12 +90,16 @@ def _value(node: ast.expr) -> Any:
         return source
     try:
         return ast.literal_eval(node)
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         raise LabError(f"{source} is not a literal, a word or a dtype") from error
 
 
 def _rates(lr: object) -> tuple[float, float]:
     match lr if isinstance(lr, tuple | list) else (lr, lr):
-        case (int() | float() as low, int() | float() as high) if 0 < low <= high < math.inf:
+        case (bool(), _) | (_, bool()):
+            pass
+        case (int() | float() as low, int() | float() as high) if 0 < low <= high:
+            if low < LOWEST_RATE or high > HIGHEST_RATE:
+                raise LabError(f"lr must lie between {LOWEST_RATE:g} and {HIGHEST_RATE:g}, not {lr!r}")
             return float(low), float(high)
     raise LabError(f"lr must be a positive number or a range (low, high), not {lr!r}")

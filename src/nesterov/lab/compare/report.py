@@ -18,6 +18,7 @@ from nesterov.lab.compare import figures
 from nesterov.lab.compare.experiment import Experiment
 from nesterov.lab.compare.runs import Run
 from nesterov.lab.compare.standings import Standing, common_target, rank, verdict
+from nesterov.lab.output import replacing
 from nesterov.lab.task import count
 
 FILES = ("results.csv", "tuning.csv", "report.html")
@@ -55,7 +56,8 @@ class Report:
         if self._tuned():
             trials = ((each.label, run) for each in self._standings for run in each.record.trials.values())
             _write_csv(tuning, trials)
-        page.write_text(self._page(), encoding="utf-8")
+        with replacing(page) as draft:
+            draft.write_text(self._page(), encoding="utf-8")
 
     def _page(self) -> str:
         templates = Environment(
@@ -113,7 +115,7 @@ class Report:
 
 def _write_csv(path: Path, runs: Iterable[tuple[str, Run]]) -> None:
     """A label starts with a Python name, so no cell can be taken for a spreadsheet formula."""
-    with path.open("w", newline="", encoding="utf-8") as file:
+    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(["optimizer", "seed", "lr", "epoch", "train_loss", "val_loss", "seconds"])
         for label, run in runs:

@@ -11,6 +11,8 @@ from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial, TrialState
 
 FEWEST_TRIALS = 3
+# Beyond these, a rate or its product with a bias correction leaves the range of float32.
+LOWEST_RATE, HIGHEST_RATE = 1e-30, 1e30
 
 # Rates closer than this differ by less than seeds do, so the search turns to other gaps.
 _FINEST_RATIO = 1.2

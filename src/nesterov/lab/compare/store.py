@@ -1,7 +1,8 @@
 """Runs kept as Optuna trials, so that a command can resume and several workers can share the work."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
@@ -19,6 +20,7 @@ from nesterov.lab.errors import LabError
 Stage = Literal["tuning", "final"]
 
 _CONNECTION_ATTEMPTS = 4
+_DATABASE_ERRORS = (SQLAlchemyError, StorageInternalError)
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,18 @@ class Job:
     rates: tuple[float, float]
 
 
+@contextmanager
+def _explaining_failure() -> Iterator[None]:
+    try:
+        yield
+    except _DATABASE_ERRORS as error:
+        raise LabError(f"cannot use the storage: {_first_cause(error)}") from error
+
+
 class Store:
     """One study holds the manifest, and two for each contestant hold its tuning and its final runs."""
 
+    @_explaining_failure()
     def __init__(self, url: str, name: str, manifest: Manifest, sampler: BaseSampler) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._storage, self._name, self._sampler = _connect(url), name, sampler
@@ -44,17 +55,21 @@ class Store:
             manifest.check_continues(stored, "the storage", "Choose another --storage or --out.")
         root.set_user_attr("manifest", asdict(manifest))
 
+    @_explaining_failure()
     def forget_manifest(self) -> None:
         self._study().set_user_attr("manifest", None)
 
+    @_explaining_failure()
     def record(self, label: str) -> Record:
         return Record(self._finished(label, "tuning"), self._finished(label, "final"))
 
+    @_explaining_failure()
     def is_claimed(self, job: Job) -> bool:
         """Whether a worker has begun this job. That worker may since have been killed."""
         running = self._study(job.label, job.stage).get_trials(deepcopy=False, states=[TrialState.RUNNING])
         return any(trial.user_attrs.get("index") == job.index for trial in running)
 
+    @_explaining_failure()
     def perform(self, job: Job, train: Callable[[float], Run]) -> Run:
         """Claim the job, train at the rate that the sampler proposes, and store the run."""
         study = self._study(job.label, job.stage)
@@ -64,7 +79,9 @@ class Store:
             run = train(trial.suggest_float("lr", *job.rates, log=True))
             trial.set_user_attr("run", asdict(run))
         except BaseException:
-            study.tell(trial, state=TrialState.FAIL)
+            # The first error is the one to show, and a trial left running is made again anyway.
+            with suppress(*_DATABASE_ERRORS):
+                study.tell(trial, state=TrialState.FAIL)
             raise
         study.tell(trial, run.loss)
         return run
@@ -95,9 +112,16 @@ def _decode(stored: dict[str, Any]) -> Run:
 def _connect(url: str, attempts: int = _CONNECTION_ATTEMPTS) -> RDBStorage:
     try:
         return RDBStorage(url)
-    except (SQLAlchemyError, StorageInternalError, ImportError, RuntimeError) as error:
+    except (*_DATABASE_ERRORS, ImportError, RuntimeError, ValueError) as error:
         # Workers that start together collide while they create the tables.
         if attempts > 1 and isinstance(error, DBAPIError | StorageInternalError):
             time.sleep(0.2)
             return _connect(url, attempts - 1)
-        raise LabError(f"cannot open the storage: {str(error).splitlines()[0]}") from error
+        raise LabError(f"cannot open the storage: {_first_cause(error)}") from error
+
+
+def _first_cause(error: BaseException) -> str:
+    """The database's own words, which SQLAlchemy and Optuna each wrap in a paragraph."""
+    while isinstance(error, _DATABASE_ERRORS) and error.__cause__:
+        error = error.__cause__
+    return str(error).partition("\n")[0]

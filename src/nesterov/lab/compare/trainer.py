@@ -5,8 +5,8 @@ import math
 import platform
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import filterfalse
@@ -19,8 +19,8 @@ from torch.nn.parameter import is_lazy
 
 from nesterov.lab.compare.contestants import Contestant, Stepper
 from nesterov.lab.compare.runs import Epoch, Run
-from nesterov.lab.errors import LabError, TaskError
-from nesterov.lab.task import Examples, Task, count, fetch
+from nesterov.lab.errors import LabError, TaskError, blaming
+from nesterov.lab.task import Examples, Task, check_batchable, count, fetch
 from nesterov.torch import EGD, FusedOptimizer
 
 # Reading a loss makes an accelerator wait, so divergence and progress are looked at only this often.
@@ -82,20 +82,21 @@ class Trainer:
 
     def check_task(self) -> None:
         """Try the model and the loss on one batch, so that a mistake shows before any run starts."""
+        check_batchable(self.task)
         model = self._model(seed=0)
         if _stateful_parts(model) & _stateful_parts(self._model(seed=0)):
             raise TaskError("model() must build a new model on each call, or one run would continue another")
         for name, examples in (("train", self.task.train), ("validation", self.task.validation)):
             inputs, targets = self._batch(examples, self._first(examples))
-            with _blaming(f"the model, given {name} inputs of {_kind(inputs)}"):
+            with blaming(f"the model, given {name} inputs of {_kind(inputs)}"):
                 outputs = model(inputs)
-            with _blaming(f"the loss, given {name} targets of {_kind(targets)}"):
+            with blaming(f"the loss, given {name} targets of {_kind(targets)}"):
                 loss = self.task.loss(outputs, targets)
             if not isinstance(loss, Tensor) or loss.ndim != 0 or not loss.requires_grad:
                 raise TaskError("loss must return a scalar tensor that depends on the model's parameters")
             if not loss.isfinite():
                 raise TaskError(f"the {name} loss is {loss.item()} before any training; look for NaN in the data")
-            with _blaming("the backward pass"):
+            with blaming("the backward pass"):
                 loss.backward()
 
     def shapes_digest(self) -> str:
@@ -114,7 +115,7 @@ class Trainer:
 
     def _model(self, seed: int) -> nn.Module:
         seed_everything(seed)
-        with _blaming("model()"):
+        with blaming("model()"):
             model = self.task.model()
         if not isinstance(model, nn.Module):
             raise TaskError(f"model() must return a torch.nn.Module, not {type(model).__name__}")
@@ -174,14 +175,6 @@ class Trainer:
         else:
             hardware = f"{platform.machine()} {self.device.type}, threads: {torch.get_num_threads()}"
         return f"{hardware}, torch {torch.__version__}"
-
-
-@contextmanager
-def _blaming(culprit: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise TaskError(f"{culprit}: {type(error).__name__}: {error}") from error
 
 
 def _stateful_parts(model: nn.Module) -> set[object]:

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from nesterov.lab.output import replacing
 from nesterov.lab.paths.surfaces import BOWL, MOMENTUM, SURFACES, Points, Surface
 
 _FRAMES = 50
@@ -18,9 +19,12 @@ def run(arguments: argparse.Namespace) -> None:
     still, moving, diagram = (arguments.out / name for name in ("paths.png", "paths.gif", "look_ahead.png"))
     arguments.out.mkdir(parents=True, exist_ok=True)
     figure, paths = _paths_figure()
-    figure.savefig(still, dpi=120)
-    _animate(figure, paths).save(moving, PillowWriter(_FRAMES_PER_SECOND), dpi=72)
-    _look_ahead_figure().savefig(diagram, dpi=120)
+    with replacing(still) as draft:
+        figure.savefig(draft, dpi=120)
+    with replacing(moving) as draft:
+        _animate(figure, paths).save(draft, PillowWriter(_FRAMES_PER_SECOND), dpi=72)
+    with replacing(diagram) as draft:
+        _look_ahead_figure().savefig(draft, dpi=120)
     print(f"Wrote {still}, {moving} and {diagram}.")
 
 

@@ -11,6 +11,7 @@ from nesterov.lab.compare.lineup import parse_lineup
 from nesterov.lab.compare.trainer import Trainer
 from nesterov.lab.devices import usable_device
 from nesterov.lab.errors import LabError
+from nesterov.lab.output import replacing
 from nesterov.lab.reproduce import mnist, paper
 from nesterov.lab.reproduce.reconstructions import reconstructions
 from nesterov.lab.task import count, fetch
@@ -42,8 +43,10 @@ def run(arguments: argparse.Namespace) -> None:
     standings = experiment.conduct(out, (*report.FILES, _CURVES, _RECONSTRUCTIONS), arguments.storage)
 
     originals, _ = fetch(task.validation, torch.arange(shown))
-    figures.loss_curves(standings).savefig(out / _CURVES, dpi=140)
-    reconstructions(originals.numpy(), standings).savefig(out / _RECONSTRUCTIONS, dpi=110, bbox_inches="tight")
+    with replacing(out / _CURVES) as draft:
+        figures.loss_curves(standings).savefig(draft, dpi=140)
+    with replacing(out / _RECONSTRUCTIONS) as draft:
+        reconstructions(originals.numpy(), standings).savefig(draft, dpi=110, bbox_inches="tight")
     report.Report(experiment, standings).publish(out)
 
 

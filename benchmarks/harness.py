@@ -20,6 +20,7 @@ import torch
 from nesterov.lab.compare.experiment import Experiment
 from nesterov.lab.compare.lineup import parse_lineup
 from nesterov.lab.compare.runs import Run
+from nesterov.lab.compare.sources import Sources
 from nesterov.lab.compare.task_file import open_task
 from nesterov.lab.compare.trainer import Trainer
 from nesterov.lab.task import Task
@@ -73,7 +74,9 @@ def bookkeeping_seconds(task: Task) -> float:
     """All but training in a comparison of the default size, for each run. Their length plays no part."""
     one_batch = tuple(part[: task.batch_size] for part in task.train)
     trainer = TimedTrainer(replace(task, train=one_batch, validation=one_batch), 5, torch.device("cpu"))
-    experiment = Experiment("task", lambda: "", trainer, parse_lineup("adam,nadam,sgd", {}), trials=12, seeds=3)
+    experiment = Experiment(
+        "task", lambda: Sources(""), trainer, parse_lineup("adam,nadam,sgd", {}), trials=12, seeds=3
+    )
     for contestant in experiment.lineup:
         trainer.warm_up(contestant)
     trainer.spent.clear()

@@ -230,3 +230,56 @@ def test_validation_uses_the_average_when_there_is_one(command, task_file, tmp_p
     first, second = read_rows(tmp_path / "results.csv")
     assert first["train_loss"] == second["train_loss"]
     assert first["val_loss"] != second["val_loss"]
+
+
+def test_the_search_leaves_a_default_range_but_not_a_given_one(command, task_file, tmp_path, read_rows):
+    path = task_file("nn.MSELoss()", "lambda a, b: 1e-4 * (a - b).square().mean()")
+    optimizers = "torch.optim.SGD,torch.optim.SGD(lr=(1e-4, 10))"
+    printed = command("compare", path, *QUICK, "--optimizers", optimizers, "--trials", 6, "--out", tmp_path)
+    default, _, given, _ = (float(row["lr"]) for row in read_rows(tmp_path / "results.csv"))
+    assert (default, given) == (1000, 10)
+    assert printed.count("at the edge of its range") == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("nn.Linear(4, 8),", "nn.Linear(4, 8), nn.Dropout(SETTING),"),
+        ("nn.MSELoss()", "nn.HuberLoss(delta=SETTING)"),
+    ],
+)
+def test_a_setting_from_outside_the_code_is_not_resumed(command, task_file, tmp_path, monkeypatch, old, new):
+    path = task_file(old, new.replace("SETTING", "float(__import__('os').environ['SETTING'])"))
+    for setting, status in (("0.1", 0), ("0.1", 0), ("0.2", 1)):
+        monkeypatch.setenv("SETTING", setting)
+        printed = command("compare", path, *QUICK, "--out", tmp_path / "out", status=status)
+    assert "first batch gave loss" in printed
+
+
+def test_a_model_with_unseeded_noise_is_resumed(command, task_file, tmp_path):
+    path = task_file(
+        "nn.MSELoss()", "lambda a, b: (a - b).norm() * __import__('random').SystemRandom().uniform(1, 1e3)"
+    )
+    command("compare", path, *QUICK, "--out", tmp_path)
+    assert "4 of 4 runs are already stored" in command("compare", path, *QUICK, "--out", tmp_path)
+
+
+def test_one_changed_item_of_a_long_dataset_is_not_resumed(command, task_file, tmp_path, monkeypatch):
+    changed = "y.repeat(8, 1).index_fill(0, torch.tensor(100), int(__import__('os').environ['TARGET']))"
+    path = task_file("(x[64:], y[64:])", f"torch.utils.data.TensorDataset(x.repeat(8, 1), {changed})")
+    for target, status in (("0", 0), ("1", 1)):
+        monkeypatch.setenv("TARGET", target)
+        printed = command("compare", path, *QUICK, "--out", tmp_path / "out", status=status)
+    assert "the task's data was" in printed
+
+
+def test_a_manifest_without_the_finer_records_resumes_and_still_guards(command, task_file, tmp_path):
+    arguments = ["compare", task_file(), *QUICK, "--out", tmp_path]
+    command(*arguments)
+    manifest = json.loads((tmp_path / "experiment.json").read_text())
+    del manifest["sources"], manifest["first_batch"], manifest["settings"]["all of the task's data"]
+    (tmp_path / "experiment.json").write_text(json.dumps(manifest))
+    task_file("import torch\n", "import torch  # edited\n")
+    assert "the task's code was" in command(*arguments, status=1)
+    task_file()
+    assert "4 of 4 runs are already stored" in command(*arguments)

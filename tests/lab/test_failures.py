@@ -114,7 +114,7 @@ def test_extreme_rates_and_losses_are_reported(command, task_file, tmp_path, sca
     [
         ("x[i, : 3 if i == 5 else 4], y[i]", "item 0 is ([4], [1]) and item 5 is ([3], [1])"),
         ("x[i, : 3 if i >= 8 else 4], y[i]", "item 0 is ([4], [1]) and item 8 is ([3], [1])"),
-        ("x[i], None if i == 41 else y[i]", "item 0 is ([4], [1]) and item 41 is ([4], NoneType)"),
+        ("x[i], None if i == 41 else y[i]", "item 40 is ([4], [1]) and item 41 is ([4], NoneType)"),
     ],
 )
 def test_items_that_differ_in_shape_get_one_line(command, task_file, tmp_path, item, cause):

@@ -19,7 +19,7 @@ def run(loss, lr=0.1):
 
 def standing(label, losses, trials=()):
     record = Record(dict(enumerate(trials)), dict(enumerate(map(run, losses))))
-    return Standing(Contestant(label, torch.optim.SGD, {}, (0.01, 1.0)), record)
+    return Standing(Contestant(label, torch.optim.SGD, "name", {}, (0.01, 1.0)), record)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from nesterov.lab.compare.sources import read_sources
 from nesterov.lab.compare.task_file import open_task
 
 
@@ -42,8 +43,8 @@ def test_an_error_in_mid_training_is_not_taken_for_divergence(command, task_file
 
 
 def digest(path):
-    with open_task(path) as (_, source):
-        return source()
+    with open_task(path):
+        return read_sources(path, [])
 
 
 def test_a_file_saved_on_windows_is_the_same_task(task_file):
@@ -58,6 +59,6 @@ def test_a_module_beside_the_task_can_be_imported_and_is_part_of_it(task_file, t
     digests = set()
     for width in (8, 16):
         (tmp_path / "neighbour.py").write_text(f"WIDTH = {width}")
-        digests.add(digest(path))
+        digests.add(digest(path).modules["neighbour"])
         del sys.modules["neighbour"]
     assert len(digests) == 2

@@ -82,3 +82,9 @@ def test_divergence_ends_the_run_and_is_its_result(loss):
     assert run.diverged
     assert run.loss == math.inf
     assert len(run.epochs) < 20
+
+
+def test_kept_outputs_come_from_the_weights_that_were_validated():
+    (contestant,) = parse_lineup("adam(ema_decay=0.9)", {})
+    run = Trainer(TASK, 2, torch.device("cpu"), kept_outputs=7).train(contestant, 0.1, 1, lambda fraction: None)
+    assert TASK.loss(torch.tensor(run.outputs), Y[:7]).item() == pytest.approx(run.loss, rel=0.02)

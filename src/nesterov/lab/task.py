@@ -13,7 +13,7 @@ from nesterov.lab.errors import TaskError, blaming
 
 Examples = tuple[Tensor, Tensor] | Dataset[Any]
 
-_DATASET_ITEMS_HASHED = 256
+_DATASET_ITEMS_SAMPLED = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,29 +63,28 @@ def fetch(examples: Examples, indices: Tensor) -> tuple[Tensor, Tensor]:
     return inputs, targets
 
 
-def fingerprint(task: Task) -> str:
-    """A digest of the data: all of a tensor, and an even sample of a `Dataset`, which may be slow to read."""
+def fingerprint(task: Task, sampled: bool = False) -> str:
+    """A digest of all the data or, if `sampled`, of an even sample of each `Dataset`.
+
+    Reading every item also finds an odd one now, and not in the batch that first meets it.
+    """
     digest = hashlib.sha256()
-    for examples in (task.train, task.validation):
+    for examples, is_shuffled in ((task.train, True), (task.validation, False)):
         indices = torch.arange(count(examples))
         digest.update(str(len(indices)).encode())
-        if isinstance(examples, Dataset):
-            indices = indices[:: max(1, len(indices) // _DATASET_ITEMS_HASHED)]
+        if sampled and isinstance(examples, Dataset):
+            indices = indices[:: max(1, len(indices) // _DATASET_ITEMS_SAMPLED)]
+        first_item = None
         for part in indices.split(task.batch_size):
-            for tensor in fetch(examples, part):
+            batch = fetch(examples, part)
+            for tensor in batch:
                 digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+            item = [tensor[0] for tensor in batch]
+            first_item = first_item or item
+            # Shuffling can put any two items in one batch.
+            if is_shuffled and task.batch_size > 1:
+                _check_same_shapes([0, int(part[0])], [first_item, item])
     return digest.hexdigest()[:12]
-
-
-def check_batchable(task: Task) -> None:
-    """Read every item once, so that an odd one shows now and not in the batch that first meets it."""
-    for examples in (task.train, task.validation):
-        if not isinstance(examples, Dataset):
-            continue
-        for part in torch.arange(count(examples)).split(task.batch_size):
-            # Shuffling can put any two training items together.
-            is_shuffled = examples is task.train and task.batch_size > 1
-            fetch(examples, torch.cat([part.new_zeros(1), part]) if is_shuffled else part)
 
 
 def _check_examples(name: str, examples: Examples) -> None:

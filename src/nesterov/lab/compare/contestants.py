@@ -1,6 +1,7 @@
 """An optimizer as it enters a comparison: a class, its options and the rates to try."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,17 +16,23 @@ class Stepper(Protocol):
 
     def zero_grad(self) -> None: ...
 
-    def step(self, closure: Callable[[], Any]) -> Any: ...
+    def step(self, closure: Callable[[], Any] = ...) -> Any: ...
 
 
 @dataclass(frozen=True)
 class Contestant:
-    """`rates` is the range of learning rates to search; equal ends fix the rate."""
+    """`name` is how code refers to the class.
+
+    `rates` is the range of learning rates to search; equal ends fix the rate. A range that the user did not
+    choose `may_widen`.
+    """
 
     label: str
     optimizer: type[Any]
+    name: str
     options: dict[str, Any]
     rates: tuple[float, float]
+    may_widen: bool = False
 
     @property
     def tuned(self) -> bool:
@@ -35,7 +42,7 @@ class Contestant:
     def definition(self) -> str:
         """Everything that decides this contestant's results, as text that can be stored and compared."""
         rates = self.rates if self.tuned else self.rates[0]
-        return f"{qualified_name(self.optimizer)}({keywords({'lr': rates, **self.options})})"
+        return f"{self.name}({keywords({'lr': rates, **self.options})})"
 
     def build(self, model: nn.Module, lr: float) -> Stepper:
         if self.optimizer is torch.optim.Muon:
@@ -43,9 +50,21 @@ class Contestant:
         optimizer: Stepper = self.optimizer(model if self._takes_model else model.parameters(), lr=lr, **self.options)
         return optimizer
 
+    def ignores_closures(self, spare_model: nn.Module, lr: float) -> bool:
+        """Whether `step` lacks a closure or never calls it, as in many hand-written classes."""
+        calls = []
+
+        def closure() -> None:
+            calls.append(True)
+
+        # With no gradients, or with an argument too many, the step may well fail.
+        with suppress(Exception):
+            self.build(spare_model, lr).step(closure)
+        return not calls
+
     def code(self, lr: float) -> str:
         """Python that does what `build` does."""
-        name, arguments = qualified_name(self.optimizer), keywords({"lr": lr, **self.options})
+        name, arguments = self.name, keywords({"lr": lr, **self.options})
         if self.optimizer is torch.optim.Muon:
             return (
                 f"optimizers = [{name}([p for p in model.parameters() if p.ndim == 2], {arguments}), "
@@ -56,14 +75,6 @@ class Contestant:
     @property
     def _takes_model(self) -> bool:
         return issubclass(self.optimizer, nesterov.torch.Muon)
-
-
-def qualified_name(optimizer: type[Any]) -> str:
-    """The class as a user would import it."""
-    for module in (nesterov.torch, torch.optim):
-        if getattr(module, optimizer.__name__, None) is optimizer:
-            return f"{module.__name__}.{optimizer.__name__}"
-    return f"{optimizer.__module__}.{optimizer.__qualname__}"
 
 
 def keywords(options: dict[str, Any]) -> str:
@@ -78,7 +89,7 @@ class _MuonBesideAdamW:
         self.muon = torch.optim.Muon([p for p in model.parameters() if p.ndim == 2], lr=lr, **options)
         self.adamw = torch.optim.AdamW([{"params": [p for p in model.parameters() if p.ndim != 2]}], lr=lr)
 
-    def step(self, closure: Callable[[], Tensor]) -> Any:
+    def step(self, closure: Callable[[], Tensor] | None = None) -> Any:
         loss = self.muon.step(closure)
         self.adamw.step()
         return loss

@@ -9,10 +9,11 @@ from pathlib import Path
 from sqlalchemy import URL
 
 from nesterov.lab.compare.contestants import Contestant
-from nesterov.lab.compare.manifest import Manifest
+from nesterov.lab.compare.manifest import CODE, DATA, DATA_SAMPLE, Manifest
 from nesterov.lab.compare.progress import RunProgress
 from nesterov.lab.compare.runs import Record
 from nesterov.lab.compare.search import BisectingSampler, grid_size
+from nesterov.lab.compare.sources import Sources
 from nesterov.lab.compare.standings import Standing
 from nesterov.lab.compare.store import Job, Store
 from nesterov.lab.compare.trainer import Trainer, seed_everything
@@ -27,10 +28,10 @@ _MANIFEST = "experiment.json"
 
 @dataclass(frozen=True)
 class Experiment:
-    """`source` identifies the code behind the task and the optimizers. It is called once they have all run."""
+    """`sources` identifies the code behind the task and the optimizers. It is called once they have all run."""
 
     name: str
-    source: Callable[[], str]
+    sources: Callable[[], Sources]
     trainer: Trainer
     lineup: list[Contestant]
     trials: int
@@ -74,7 +75,7 @@ class Experiment:
         if contestant.tuned and len(record.trials) < self.trials:
             ready = range(max(grid_size(self.trials), len(record.trials) + 1))
             return [
-                Job(contestant.label, "tuning", index, TUNING_SEED, contestant.rates)
+                Job(contestant.label, "tuning", index, TUNING_SEED, contestant.rates, contestant.may_widen)
                 for index in ready
                 if index not in record.trials
             ]
@@ -100,18 +101,24 @@ class Experiment:
         return store
 
     def _manifest(self) -> Manifest:
-        seed_everything(0)  # A Dataset may augment its items at random.
+        sources = self.sources()
         settings = {
             "task": self.name,
-            "the task's code": self.source(),
+            CODE: sources.whole,
             "the model's shapes": self.trainer.shapes_digest(),
-            "the task's data": fingerprint(self.trainer.task),
+            DATA_SAMPLE: self._fingerprint(sampled=True),
+            DATA: self._fingerprint(sampled=False),
             "batch size": self.trainer.task.batch_size,
             "epochs": self.trainer.epochs,
             "trials": self.trials,
             "device": self.trainer.device.type,
         }
-        return Manifest(settings, {each.label: each.definition for each in self.lineup}, self.seeds)
+        definitions = {each.label: each.definition for each in self.lineup}
+        return Manifest(settings, definitions, self.seeds, sources.modules, self.trainer.first_batch())
+
+    def _fingerprint(self, sampled: bool) -> str:
+        seed_everything(0)  # A Dataset may augment its items at random.
+        return fingerprint(self.trainer.task, sampled)
 
 
 def _finished_runs(records: dict[str, Record]) -> int:

@@ -1,15 +1,14 @@
 """Reads `--optimizers`: names and Python-style calls, such as `adam,nadam(variant=paper)`."""
 
 import ast
-import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 
-import nesterov.torch
-from nesterov.lab.compare.contestants import Contestant, keywords, qualified_name
+from nesterov.lab.compare.contestants import Contestant, keywords
+from nesterov.lab.compare.optimizer_names import OptimizerClass, built_in_optimizers, find_optimizer, own_optimizers
 from nesterov.lab.compare.search import HIGHEST_RATE, LOWEST_RATE
 from nesterov.lab.errors import LabError
 
@@ -17,7 +16,6 @@ from nesterov.lab.errors import LabError
 _UNNORMALISED = {"SGD", "NAG", "ASGD", "LBFGS", "Adadelta"}
 _UNNORMALISED_RATES = (1e-4, 10.0)
 _NORMALISED_RATES = (1e-5, 1.0)
-_BASE_CLASSES = (torch.optim.Optimizer, nesterov.torch.FusedOptimizer)
 
 
 @dataclass(frozen=True)
@@ -29,13 +27,17 @@ class Preset:
     options: dict[str, Any] = field(default_factory=dict)
 
 
-def parse_lineup(text: str, presets: Mapping[str, Preset]) -> list[Contestant]:
+def parse_lineup(
+    text: str, presets: Mapping[str, Preset], namespace: Mapping[str, object] | None = None
+) -> list[Contestant]:
+    """`namespace` holds a task file's names, among which may be optimizers of the user's own."""
     try:
         tree = ast.parse(text.strip(), mode="eval").body
     except SyntaxError as error:
         raise LabError(f'cannot read {text!r}; write it like "adam,nadam(variant=paper)"') from error
     entries = tree.elts if isinstance(tree, ast.Tuple) and tree.elts else [tree]
-    lineup = [_contestant(entry, presets) for entry in entries]
+    own = own_optimizers(namespace or {})
+    lineup = [_contestant(entry, presets, own) for entry in entries]
     labels = [contestant.label for contestant in lineup]
     for label in labels:
         if labels.count(label) > 1:
@@ -43,39 +45,23 @@ def parse_lineup(text: str, presets: Mapping[str, Preset]) -> list[Contestant]:
     return lineup
 
 
-def _contestant(entry: ast.expr, presets: Mapping[str, Preset]) -> Contestant:
+def _contestant(entry: ast.expr, presets: Mapping[str, Preset], own: Mapping[str, OptimizerClass]) -> Contestant:
     call = entry if isinstance(entry, ast.Call) else ast.Call(entry, [], [])
     given = {keyword.arg: _value(keyword.value) for keyword in call.keywords if keyword.arg}
     if call.args or len(given) < len(call.keywords):
         raise LabError(f"in {ast.unparse(entry)}, give each option once, as name=value")
     name = ast.unparse(call.func)
     preset = presets.get(name.lower())
-    optimizer = _optimizer_class(preset.optimizer if preset else name)
-    label = preset.label if preset else qualified_name(optimizer).removeprefix("nesterov.torch.")
+    built_in = built_in_optimizers()
+    built_in |= {alias: built_in[each.optimizer.lower()] for alias, each in presets.items()}
+    name_in_code, optimizer = find_optimizer(name, built_in, own)
+    label = preset.label if preset else name_in_code.removeprefix("nesterov.torch.")
     options = (preset.options if preset else {}) | given
+    may_widen = "lr" not in options
     default_rates = _UNNORMALISED_RATES if optimizer.__name__ in _UNNORMALISED else _NORMALISED_RATES
     rates = _rates(options.pop("lr", default_rates))
-    return Contestant(f"{label}({keywords(given)})" if given else label, optimizer, options, rates)
-
-
-def _optimizer_class(name: str) -> type[torch.optim.Optimizer]:
-    known = {
-        attribute.lower(): value
-        for module in (torch.optim, nesterov.torch)
-        for attribute in module.__all__
-        if _is_optimizer(value := getattr(module, attribute))
-    }
-    try:
-        found = pkgutil.resolve_name(name) if "." in name else known.get(name.lower())
-    except (ImportError, AttributeError, ValueError) as error:
-        raise LabError(f"cannot import the optimizer {name}: {error}") from error
-    if not _is_optimizer(found):
-        raise LabError(f"{name} is not an optimizer; give a class's full name or one of {', '.join(sorted(known))}")
-    return found
-
-
-def _is_optimizer(value: object) -> TypeGuard[type[torch.optim.Optimizer]]:
-    return isinstance(value, type) and issubclass(value, torch.optim.Optimizer) and value not in _BASE_CLASSES
+    label = f"{label}({keywords(given)})" if given else label
+    return Contestant(label, optimizer, name_in_code, options, rates, may_widen)
 
 
 def _value(node: ast.expr) -> Any:

@@ -16,6 +16,7 @@ LOWEST_RATE, HIGHEST_RATE = 1e-30, 1e30
 
 # Rates closer than this differ by less than seeds do, so the search turns to other gaps.
 _FINEST_RATIO = 1.2
+_WIDENING = 10
 
 
 def grid_size(trials: int) -> int:
@@ -23,13 +24,37 @@ def grid_size(trials: int) -> int:
     return max(FEWEST_TRIALS, trials // 2)
 
 
-def next_rate(rates: tuple[float, float], trials: int, index: int, losses: dict[float, float]) -> float:
-    """The rate for trial number `index`, given the loss at each rate tried before it."""
+def next_rate(
+    rates: tuple[float, float],
+    trials: int,
+    index: int,
+    losses: dict[float, float],
+    limits: tuple[float, float] | None = None,
+) -> float:
+    """The rate for trial number `index`, given the loss at each rate tried before it.
+
+    The grid covers `rates`. Later trials may go beyond them as far as `limits`.
+    """
+    low, high = limits or rates
     if index < grid_size(trials):
         rate = float(np.geomspace(*rates, grid_size(trials))[index])
+    elif beyond := _beyond_the_edge(losses, low, high):
+        rate = beyond
     else:
         rate = math.sqrt(math.prod(min(pairwise(sorted(losses)), key=lambda gap: _priority(gap, losses))))
-    return rate if rate in rates else min(max(float(f"{rate:.2g}"), rates[0]), rates[1])
+    return rate if rate in rates else min(max(float(f"{rate:.2g}"), low), high)
+
+
+def _beyond_the_edge(losses: dict[float, float], low: float, high: float) -> float | None:
+    """A rate further out, if the outermost one is better than every other or all have diverged."""
+    best, second = sorted(losses, key=lambda rate: (losses[rate], rate))[:2]
+    if math.isfinite(losses[best]) and losses[best] == losses[second]:
+        return None
+    if low < best == min(losses):
+        return best / _WIDENING
+    if high > best == max(losses):
+        return best * _WIDENING
+    return None
 
 
 def _priority(gap: tuple[float, float], losses: dict[float, float]) -> tuple[float, ...]:
@@ -45,6 +70,8 @@ def _priority(gap: tuple[float, float], losses: dict[float, float]) -> tuple[flo
 
 class BisectingSampler(BaseSampler):
     """Proposes `next_rate`, for trials that carry their place in the search as the attribute `index`.
+
+    A trial's attribute `grid` is the range to cover first, where that is less than its whole distribution.
 
     It draws nothing at random, so neither an interruption nor the number of workers changes the rates tried.
     """
@@ -70,4 +97,6 @@ class BisectingSampler(BaseSampler):
             for earlier in reversed(study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]))
             if earlier.user_attrs["index"] < index
         }
-        return next_rate((param_distribution.low, param_distribution.high), self._trials, index, losses)
+        limits = param_distribution.low, param_distribution.high
+        low, high = trial.user_attrs.get("grid", limits)
+        return next_rate((low, high), self._trials, index, losses, limits)

@@ -53,7 +53,8 @@ class Standing:
     def tuning_warning(self) -> str | None:
         if not self.record.trials:
             return None
-        low, high = self.contestant.rates
+        rates = [run.lr for run in self.record.trials.values()]
+        low, high = min(rates), max(rates)
         best = self.record.best_trial
         if best.diverged:
             return f"{self.label} diverged at every rate from {low:g} to {high:g}. {_RANGE_HINT}"

@@ -15,6 +15,7 @@ from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from nesterov.lab.compare.manifest import Manifest
 from nesterov.lab.compare.runs import Epoch, Record, Run
+from nesterov.lab.compare.search import HIGHEST_RATE, LOWEST_RATE
 from nesterov.lab.errors import LabError
 
 Stage = Literal["tuning", "final"]
@@ -32,6 +33,7 @@ class Job:
     index: int
     seed: int
     rates: tuple[float, float]
+    may_widen: bool = False
 
 
 @contextmanager
@@ -76,7 +78,11 @@ class Store:
         trial = study.ask()
         try:
             trial.set_user_attr("index", job.index)
-            run = train(trial.suggest_float("lr", *job.rates, log=True))
+            limits = job.rates
+            if job.may_widen:
+                trial.set_user_attr("grid", job.rates)
+                limits = (LOWEST_RATE, HIGHEST_RATE)
+            run = train(trial.suggest_float("lr", *limits, log=True))
             trial.set_user_attr("run", asdict(run))
         except BaseException:
             # The first error is the one to show, and a trial left running is made again anyway.

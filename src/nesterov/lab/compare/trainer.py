@@ -18,9 +18,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from nesterov.lab.compare.contestants import Contestant, Stepper
+from nesterov.lab.compare.manifest import FirstBatch
+from nesterov.lab.compare.optimizer_names import built_in_name
 from nesterov.lab.compare.runs import Epoch, Run
 from nesterov.lab.errors import LabError, TaskError, blaming
-from nesterov.lab.task import Examples, Task, check_batchable, count, fetch
+from nesterov.lab.task import Examples, Task, count, fetch
 from nesterov.torch import EGD, FusedOptimizer
 
 # Reading a loss makes an accelerator wait, so divergence and progress are looked at only this often.
@@ -52,6 +54,7 @@ class Trainer:
 
     def train(self, contestant: Contestant, lr: float, seed: int, advance: Callable[[float], None]) -> Run:
         """One whole run. `advance` is told each further fraction of it that is done."""
+        ignores_closures = self._ignores_closures(contestant, lr)
         model = self._model(seed)
         optimizer = contestant.build(model, lr)
         # The order has a generator of its own because dropout and some optimizers draw from the global one.
@@ -66,7 +69,7 @@ class Trainer:
                 total = 0.0
                 for first in range(0, len(batches), _STEPS_BETWEEN_CHECKS):
                     stretch = batches[first : first + _STEPS_BETWEEN_CHECKS]
-                    total += _finite(self._descend(model, optimizer, stretch))
+                    total += _finite(self._descend(model, optimizer, stretch, ignores_closures))
                     advance(len(stretch) / len(batches) / self.epochs)
                 steps, seconds = steps + len(batches), seconds + time.perf_counter() - start
                 with _final_weights(optimizer):
@@ -78,11 +81,11 @@ class Trainer:
                 where = f"epoch {len(epochs) + 1} of {contestant.label} at lr {lr:g}"
                 raise TaskError(f"{where}: {type(error).__name__}: {error}") from error
             return Run(lr, seed, epochs, diverged=True, machine=self._machine())
-        return Run(lr, seed, epochs, diverged=False, machine=self._machine(), outputs=self._outputs(model))
+        with _final_weights(optimizer):
+            return Run(lr, seed, epochs, diverged=False, machine=self._machine(), outputs=self._outputs(model))
 
     def check_task(self) -> None:
         """Try the model and the loss on one batch, so that a mistake shows before any run starts."""
-        check_batchable(self.task)
         model = self._model(seed=0)
         if _stateful_parts(model) & _stateful_parts(self._model(seed=0)):
             raise TaskError("model() must build a new model on each call, or one run would continue another")
@@ -104,14 +107,29 @@ class Trainer:
         shapes = [tuple(weights.shape) for weights in filterfalse(is_lazy, self._model(seed=0).parameters())]
         return hashlib.sha256(repr(shapes).encode()).hexdigest()[:12]
 
+    def first_batch(self) -> FirstBatch | None:
+        """How the untrained model behaves, unless the task draws on randomness that no seed fixes."""
+        first, again = self._try_first_batch(), self._try_first_batch()
+        return None if first.contradicts(again) else first
+
     def warm_up(self, contestant: Contestant) -> None:
         """Take one step, which checks the contestant's options and keeps compilation out of the timings."""
+        ignores_closures = self._ignores_closures(contestant, contestant.rates[0])
         model = self._model(seed=0)
         try:
             optimizer = contestant.build(model, contestant.rates[0])
-            self._descend(model, optimizer, [self._first(self.task.train)])
+            self._descend(model, optimizer, [self._first(self.task.train)], ignores_closures)
         except Exception as error:
             raise LabError(f"{contestant.label} cannot train this model: {error}") from error
+
+    def _try_first_batch(self) -> FirstBatch:
+        model = self._model(seed=0).train()
+        inputs, targets = self._batch(self.task.train, self._first(self.task.train))
+        loss = self.task.loss(model(inputs), targets)
+        loss.backward()
+        gradients = [weights.grad for weights in model.parameters() if weights.grad is not None]
+        size = sum(gradient.cpu().abs().double().sum().item() for gradient in gradients)
+        return FirstBatch(self._hardware(), loss.item(), size)
 
     def _model(self, seed: int) -> nn.Module:
         seed_everything(seed)
@@ -127,23 +145,35 @@ class Trainer:
                 setattr(module, name, buffer if is_lazy(buffer) else buffer.clone())
         return model.to(self.device)
 
-    def _descend(self, model: nn.Module, optimizer: Stepper, batches: Iterable[Tensor]) -> float:
-        """Step once on each batch; return the loss summed over the examples."""
+    def _ignores_closures(self, contestant: Contestant, lr: float) -> bool:
+        return not built_in_name(contestant.optimizer) and contestant.ignores_closures(self._model(seed=0), lr)
 
-        def closure(inputs: Tensor, targets: Tensor) -> Tensor:
-            optimizer.zero_grad()
-            loss = self.task.loss(model(inputs), targets)
-            # EGD differentiates the loss itself, twice.
-            if not isinstance(optimizer, EGD):
-                loss.backward()
+    def _descend(
+        self, model: nn.Module, optimizer: Stepper, batches: Iterable[Tensor], ignores_closures: bool
+    ) -> float:
+        """Step once on each batch; return the loss summed over the examples."""
+        losses: dict[int, tuple[Tensor, int]] = {}
+
+        def closure(step: int, inputs: Tensor, targets: Tensor) -> Tensor:
+            # A hand-written step may call this under no_grad, and may not return the loss.
+            with torch.enable_grad():
+                optimizer.zero_grad()
+                loss = self.task.loss(model(inputs), targets)
+                # EGD differentiates the loss itself, twice.
+                if not isinstance(optimizer, EGD):
+                    loss.backward()
+            losses.setdefault(step, (loss.detach(), len(inputs)))
             return loss
 
         model.train()
-        losses = []
-        for indices in batches:
-            loss = optimizer.step(partial(closure, *self._batch(self.task.train, indices)))
-            losses.append((loss.detach(), len(indices)))
-        return sum(loss.item() * size for loss, size in losses)
+        for step, indices in enumerate(batches):
+            evaluate = partial(closure, step, *self._batch(self.task.train, indices))
+            if ignores_closures:
+                evaluate()
+                optimizer.step()
+            else:
+                optimizer.step(evaluate)
+        return sum(loss.item() * size for loss, size in losses.values())
 
     @torch.no_grad()
     def _validate(self, model: nn.Module) -> float:
@@ -169,12 +199,14 @@ class Trainer:
     def _first(self, examples: Examples) -> Tensor:
         return torch.arange(min(count(examples), self.task.batch_size))
 
-    def _machine(self) -> str:
+    def _hardware(self) -> str:
         if self.device.type == "cuda":
-            hardware = torch.cuda.get_device_name(self.device)
-        else:
-            hardware = f"{platform.machine()} {self.device.type}, threads: {torch.get_num_threads()}"
-        return f"{hardware}, torch {torch.__version__}"
+            return torch.cuda.get_device_name(self.device)
+        return f"{platform.machine()} {self.device.type}"
+
+    def _machine(self) -> str:
+        threads = "" if self.device.type == "cuda" else f", threads: {torch.get_num_threads()}"
+        return f"{self._hardware()}{threads}, torch {torch.__version__}"
 
 
 def _stateful_parts(model: nn.Module) -> set[object]:

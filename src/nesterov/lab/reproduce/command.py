@@ -8,6 +8,7 @@ import torch
 from nesterov.lab.compare import figures, report
 from nesterov.lab.compare.experiment import Experiment
 from nesterov.lab.compare.lineup import parse_lineup
+from nesterov.lab.compare.sources import Sources
 from nesterov.lab.compare.trainer import Trainer
 from nesterov.lab.devices import usable_device
 from nesterov.lab.errors import LabError
@@ -38,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     shown = min(_DIGITS_SHOWN, count(task.validation))
     trainer = Trainer(task, arguments.epochs, device, kept_outputs=shown)
     trials = (arguments.trials or DEFAULT_TRIALS) if arguments.tune else 0
-    experiment = Experiment("autoencoder", lambda: paper.REVISION, trainer, lineup, trials, arguments.seeds)
+    experiment = Experiment("autoencoder", lambda: Sources(paper.REVISION), trainer, lineup, trials, arguments.seeds)
     out = arguments.out
     standings = experiment.conduct(out, (*report.FILES, _CURVES, _RECONSTRUCTIONS), arguments.storage)
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from scipy import stats
 
-from nesterov.lab.contestants import Contestant
-from nesterov.lab.runs import Epoch, Record, Run
-from nesterov.lab.standings import Standing, clearly_beats, common_target, rank, verdict
+from nesterov.lab.compare.contestants import Contestant
+from nesterov.lab.compare.runs import Epoch, Record, Run
+from nesterov.lab.compare.standings import Standing, clearly_beats, common_target, rank, verdict
 
 INF = math.inf
 
@@ -19,7 +19,7 @@ def run(loss, lr=0.1):
 
 def standing(label, losses, trials=()):
     record = Record(dict(enumerate(trials)), dict(enumerate(map(run, losses))))
-    return Standing(Contestant(label, torch.optim.SGD, {}, (0.01, 1.0)), record)
+    return Standing(Contestant(label, torch.optim.SGD, "name", {}, (0.01, 1.0)), record)
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from nesterov.lab.lineup import parse_lineup
+from nesterov.lab.compare.lineup import parse_lineup
+from nesterov.lab.compare.trainer import Trainer
 from nesterov.lab.task import Task, fingerprint
-from nesterov.lab.trainer import Trainer
 
 X = torch.linspace(-1, 1, 30).view(10, 3)
 Y = X.sum(1, keepdim=True)
@@ -82,3 +82,9 @@ def test_divergence_ends_the_run_and_is_its_result(loss):
     assert run.diverged
     assert run.loss == math.inf
     assert len(run.epochs) < 20
+
+
+def test_kept_outputs_come_from_the_weights_that_were_validated():
+    (contestant,) = parse_lineup("adam(ema_decay=0.9)", {})
+    run = Trainer(TASK, 2, torch.device("cpu"), kept_outputs=7).train(contestant, 0.1, 1, lambda fraction: None)
+    assert TASK.loss(torch.tensor(run.outputs), Y[:7]).item() == pytest.approx(run.loss, rel=0.02)

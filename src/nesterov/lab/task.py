@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
-from nesterov.lab.errors import TaskError
+from nesterov.lab.errors import TaskError, blaming
 
 Examples = tuple[Tensor, Tensor] | Dataset[Any]
 
-_DATASET_ITEMS_HASHED = 256
+_DATASET_ITEMS_SAMPLED = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,23 +51,39 @@ def count(examples: Examples) -> int:
 
 def fetch(examples: Examples, indices: Tensor) -> tuple[Tensor, Tensor]:
     """The inputs and targets at these indices, as one batch."""
-    if isinstance(examples, Dataset):
-        inputs, targets = default_collate([examples[index] for index in indices.tolist()])
-        return inputs, targets
-    return examples[0][indices], examples[1][indices]
+    if not isinstance(examples, Dataset):
+        return examples[0][indices], examples[1][indices]
+    with blaming("reading the Dataset"):
+        items = [examples[index] for index in indices.tolist()]
+    try:
+        inputs, targets = default_collate(items)
+    except Exception as error:
+        _check_same_shapes(indices.tolist(), items)
+        raise TaskError(f"the Dataset's items cannot form a batch: {error}") from error
+    return inputs, targets
 
 
-def fingerprint(task: Task) -> str:
-    """A digest of the data: all of a tensor, and an even sample of a `Dataset`, which may be slow to read."""
+def fingerprint(task: Task, sampled: bool = False) -> str:
+    """A digest of all the data or, if `sampled`, of an even sample of each `Dataset`.
+
+    Reading every item also finds an odd one now, and not in the batch that first meets it.
+    """
     digest = hashlib.sha256()
-    for examples in (task.train, task.validation):
+    for examples, is_shuffled in ((task.train, True), (task.validation, False)):
         indices = torch.arange(count(examples))
         digest.update(str(len(indices)).encode())
-        if isinstance(examples, Dataset):
-            indices = indices[:: max(1, len(indices) // _DATASET_ITEMS_HASHED)]
+        if sampled and isinstance(examples, Dataset):
+            indices = indices[:: max(1, len(indices) // _DATASET_ITEMS_SAMPLED)]
+        first_item = None
         for part in indices.split(task.batch_size):
-            for tensor in fetch(examples, part):
+            batch = fetch(examples, part)
+            for tensor in batch:
                 digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+            item = [tensor[0] for tensor in batch]
+            first_item = first_item or item
+            # Shuffling can put any two items in one batch.
+            if is_shuffled and task.batch_size > 1:
+                _check_same_shapes([0, int(part[0])], [first_item, item])
     return digest.hexdigest()[:12]
 
 
@@ -91,3 +107,19 @@ def _is_tensor_pair(value: object) -> bool:
         and len(value) == 2
         and all(isinstance(part, Tensor) and part.ndim > 0 for part in value)
     )
+
+
+def _check_same_shapes(indices: list[int], items: list[Any]) -> None:
+    shapes = [_shapes(item) for item in items]
+    for index, shape in zip(indices, shapes, strict=True):
+        if shape != shapes[0]:
+            raise TaskError(
+                f"the Dataset's items differ in shape: item {indices[0]} is {shapes[0]} and item {index} is {shape}; "
+                "pad or crop them to one shape"
+            )
+
+
+def _shapes(item: object) -> str:
+    if isinstance(item, tuple | list):
+        return f"({', '.join(_shapes(part) for part in item)})"
+    return str(list(item.shape)) if hasattr(item, "shape") else type(item).__name__

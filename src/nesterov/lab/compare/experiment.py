@@ -8,16 +8,18 @@ from pathlib import Path
 
 from sqlalchemy import URL
 
-from nesterov.lab.contestants import Contestant
-from nesterov.lab.errors import LabError
-from nesterov.lab.manifest import Manifest
-from nesterov.lab.progress import RunProgress
-from nesterov.lab.runs import Record
-from nesterov.lab.search import BisectingSampler, grid_size
-from nesterov.lab.standings import Standing
-from nesterov.lab.store import Job, Store
+from nesterov.lab.compare.contestants import Contestant
+from nesterov.lab.compare.manifest import CODE, DATA, DATA_SAMPLE, Manifest
+from nesterov.lab.compare.progress import RunProgress
+from nesterov.lab.compare.runs import Record
+from nesterov.lab.compare.search import BisectingSampler, grid_size
+from nesterov.lab.compare.sources import Sources
+from nesterov.lab.compare.standings import Standing
+from nesterov.lab.compare.store import Job, Store
+from nesterov.lab.compare.trainer import Trainer, seed_everything
+from nesterov.lab.errors import LabError, TaskError
+from nesterov.lab.output import replacing
 from nesterov.lab.task import fingerprint
-from nesterov.lab.trainer import Trainer, seed_everything
 
 # Final runs count their seeds from 1, so none of them was seen in tuning.
 TUNING_SEED = 0
@@ -26,10 +28,10 @@ _MANIFEST = "experiment.json"
 
 @dataclass(frozen=True)
 class Experiment:
-    """`source` identifies the code behind the task and the optimizers. It is called once they have all run."""
+    """`sources` identifies the code behind the task and the optimizers. It is called once they have all run."""
 
     name: str
-    source: Callable[[], str]
+    sources: Callable[[], Sources]
     trainer: Trainer
     lineup: list[Contestant]
     trials: int
@@ -50,7 +52,7 @@ class Experiment:
                 train = partial(self.trainer.train, contestants[job.label], seed=job.seed, advance=progress.advance)
                 try:
                     progress.end(job, store.perform(job, train))
-                except LabError:
+                except TaskError:
                     if not _finished_runs(self._records(store)):  # nothing can mix, so a mended task may start here
                         store.forget_manifest()
                         (out / _MANIFEST).unlink(missing_ok=True)
@@ -73,7 +75,7 @@ class Experiment:
         if contestant.tuned and len(record.trials) < self.trials:
             ready = range(max(grid_size(self.trials), len(record.trials) + 1))
             return [
-                Job(contestant.label, "tuning", index, TUNING_SEED, contestant.rates)
+                Job(contestant.label, "tuning", index, TUNING_SEED, contestant.rates, contestant.may_widen)
                 for index in ready
                 if index not in record.trials
             ]
@@ -83,32 +85,40 @@ class Experiment:
 
     def _open(self, out: Path, outputs: Sequence[str], storage: str | None) -> Store:
         manifest, file = self._manifest(), out / _MANIFEST
-        if file.exists():
+        if not file.exists():
+            if taken := [name for name in outputs if (out / name).exists()]:
+                raise LabError(f"{out / taken[0]} exists and would be overwritten. Choose another --out.")
+        elif text := file.read_bytes():  # If it was emptied, the storage's copy still guards the runs.
             try:
-                manifest.check_continues(json.loads(file.read_bytes()), str(out), "Choose another --out.")
+                manifest.check_continues(json.loads(text), str(out), "Choose another --out.")
             except (ValueError, KeyError, TypeError) as error:
                 raise LabError(f"{file} is damaged or is not one of ours: {error!r}") from error
-        elif taken := [name for name in outputs if (out / name).exists()]:
-            raise LabError(f"{out / taken[0]} exists and would be overwritten. Choose another --out.")
         out.mkdir(parents=True, exist_ok=True)
         url = storage or URL.create("sqlite", database=str(out.resolve() / "study.db")).render_as_string()
         store = Store(url, self.name, manifest, BisectingSampler(self.trials))
-        file.write_text(json.dumps(asdict(manifest), indent=2) + "\n")
+        with replacing(file) as draft:
+            draft.write_text(json.dumps(asdict(manifest), indent=2) + "\n")
         return store
 
     def _manifest(self) -> Manifest:
-        seed_everything(0)  # A Dataset may augment its items at random.
+        sources = self.sources()
         settings = {
             "task": self.name,
-            "the task's code": self.source(),
+            CODE: sources.whole,
             "the model's shapes": self.trainer.shapes_digest(),
-            "the task's data": fingerprint(self.trainer.task),
+            DATA_SAMPLE: self._fingerprint(sampled=True),
+            DATA: self._fingerprint(sampled=False),
             "batch size": self.trainer.task.batch_size,
             "epochs": self.trainer.epochs,
             "trials": self.trials,
             "device": self.trainer.device.type,
         }
-        return Manifest(settings, {each.label: each.definition for each in self.lineup}, self.seeds)
+        definitions = {each.label: each.definition for each in self.lineup}
+        return Manifest(settings, definitions, self.seeds, sources.modules, self.trainer.first_batch())
+
+    def _fingerprint(self, sampled: bool) -> str:
+        seed_everything(0)  # A Dataset may augment its items at random.
+        return fingerprint(self.trainer.task, sampled)
 
 
 def _finished_runs(records: dict[str, Record]) -> int:

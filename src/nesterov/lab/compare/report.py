@@ -14,10 +14,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from nesterov.lab import figures
-from nesterov.lab.experiment import Experiment
-from nesterov.lab.runs import Run
-from nesterov.lab.standings import Standing, common_target, rank, verdict
+from nesterov.lab.compare import figures
+from nesterov.lab.compare.experiment import Experiment
+from nesterov.lab.compare.runs import Run
+from nesterov.lab.compare.standings import Standing, common_target, rank, verdict
+from nesterov.lab.output import replacing
 from nesterov.lab.task import count
 
 FILES = ("results.csv", "tuning.csv", "report.html")
@@ -55,10 +56,13 @@ class Report:
         if self._tuned():
             trials = ((each.label, run) for each in self._standings for run in each.record.trials.values())
             _write_csv(tuning, trials)
-        page.write_text(self._page(), encoding="utf-8")
+        with replacing(page) as draft:
+            draft.write_text(self._page(), encoding="utf-8")
 
     def _page(self) -> str:
-        templates = Environment(loader=PackageLoader("nesterov.lab"), autoescape=True, undefined=StrictUndefined)
+        templates = Environment(
+            loader=PackageLoader("nesterov.lab.compare"), autoescape=True, undefined=StrictUndefined
+        )
         task = self._experiment.trainer.task
         return templates.get_template("report.html").render(
             experiment=self._experiment,
@@ -111,7 +115,7 @@ class Report:
 
 def _write_csv(path: Path, runs: Iterable[tuple[str, Run]]) -> None:
     """A label starts with a Python name, so no cell can be taken for a spreadsheet formula."""
-    with path.open("w", newline="", encoding="utf-8") as file:
+    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(["optimizer", "seed", "lr", "epoch", "train_loss", "val_loss", "seconds"])
         for label, run in runs:

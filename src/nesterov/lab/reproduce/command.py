@@ -5,12 +5,17 @@ from pathlib import Path
 
 import torch
 
-from nesterov.lab import figures, mnist, paper, report
+from nesterov.lab.compare import figures, report
+from nesterov.lab.compare.experiment import Experiment
+from nesterov.lab.compare.lineup import parse_lineup
+from nesterov.lab.compare.sources import Sources
+from nesterov.lab.compare.trainer import Trainer
+from nesterov.lab.devices import usable_device
 from nesterov.lab.errors import LabError
-from nesterov.lab.experiment import Experiment
-from nesterov.lab.lineup import parse_lineup
+from nesterov.lab.output import replacing
+from nesterov.lab.reproduce import mnist, paper
+from nesterov.lab.reproduce.reconstructions import reconstructions
 from nesterov.lab.task import count, fetch
-from nesterov.lab.trainer import Trainer, usable_device
 
 DEFAULT_TRIALS = 7
 _CURVES, _RECONSTRUCTIONS = "figure1.png", "reconstructions.png"
@@ -34,13 +39,15 @@ def run(arguments: argparse.Namespace) -> None:
     shown = min(_DIGITS_SHOWN, count(task.validation))
     trainer = Trainer(task, arguments.epochs, device, kept_outputs=shown)
     trials = (arguments.trials or DEFAULT_TRIALS) if arguments.tune else 0
-    experiment = Experiment("autoencoder", lambda: paper.REVISION, trainer, lineup, trials, arguments.seeds)
+    experiment = Experiment("autoencoder", lambda: Sources(paper.REVISION), trainer, lineup, trials, arguments.seeds)
     out = arguments.out
     standings = experiment.conduct(out, (*report.FILES, _CURVES, _RECONSTRUCTIONS), arguments.storage)
 
     originals, _ = fetch(task.validation, torch.arange(shown))
-    figures.loss_curves(standings).savefig(out / _CURVES, dpi=140)
-    figures.reconstructions(originals.numpy(), standings).savefig(out / _RECONSTRUCTIONS, dpi=110, bbox_inches="tight")
+    with replacing(out / _CURVES) as draft:
+        figures.loss_curves(standings).savefig(draft, dpi=140)
+    with replacing(out / _RECONSTRUCTIONS) as draft:
+        reconstructions(originals.numpy(), standings).savefig(draft, dpi=110, bbox_inches="tight")
     report.Report(experiment, standings).publish(out)
 
 

@@ -44,6 +44,16 @@ def run_keras(optimizer, dtype="float32", rates=RATES):
     return np.array(path)
 
 
+def one_step(rule, weight, grad, **keywords):
+    """The weight after the rule's first step, in its dtype. On JAX, float64 needs `jax.enable_x64`."""
+    if "lr" in keywords:
+        keywords["learning_rate"] = keywords.pop("lr")
+    variable = keras.Variable(np.array(weight), dtype=np.asarray(weight).dtype.name)
+    step = stepper(nesterov.keras.from_rule(rule)(**keywords), [variable])
+    step([keras.ops.convert_to_tensor(np.array(grad), variable.dtype)])
+    return variable.numpy()
+
+
 def from_case(case):
     """The case must be `portable`."""
     names = {"eps": "epsilon", "alpha": "rho"}

@@ -3,10 +3,11 @@ import numpy as np
 import pytest
 import torch
 from keras_front.driver import BACK_END
+from lion import lion
 from numpy_front.problem import GRADIENTS, THETA, assert_same_path
 
-from nesterov.keras import Nadam
-from nesterov.kernels.cpu import Batch
+from nesterov.keras import Nadam, from_rule
+from nesterov.kernels.cpu import CpuBatch
 
 pytestmark = [
     pytest.mark.skipif(BACK_END != "torch", reason="Keras has another back end"),
@@ -29,12 +30,15 @@ def stepped(grads=GRADS):
     return weight.numpy()
 
 
-def test_a_step_is_one_call_of_the_kernel(monkeypatch):
-    calls, run = [], Batch.run
-    monkeypatch.setattr(Batch, "run", lambda batch: (calls.append(batch), run(batch)))
-    _, optimizer = built(5)
+@pytest.mark.parametrize("make", [Nadam, from_rule(lion)])
+def test_a_step_is_one_call_of_the_kernel(make, monkeypatch):
+    calls, launcher = [], CpuBatch.launcher
+    monkeypatch.setattr(CpuBatch, "launcher", lambda batch, last: calls.append(batch) or launcher(batch, last))
+    weights = [keras.Variable(THETA, dtype="float32") for _ in range(5)]
+    optimizer = make(0.1, weight_decay=0.1)
+    optimizer.exclude_from_weight_decay(weights[:2])
     for grad in GRADS:
-        optimizer.apply([grad] * 5)
+        optimizer.apply([grad] * 5, weights)
     assert calls == [calls[0]] * len(GRADS)
 
 
@@ -72,11 +76,3 @@ def test_under_torch_compile():
         for grad in GRADS:
             apply(grad)
     assert_same_path(weight.numpy(), stepped(), 1e-5)
-
-
-def test_a_gradient_of_the_wrong_shape_changes_nothing():
-    weights, optimizer = built(2)
-    with pytest.raises(RuntimeError, match="gradient"):
-        optimizer.apply([GRADS[0], GRADS[0, :2]])
-    np.testing.assert_array_equal(weights[0].numpy(), THETA.astype("float32"))
-    assert [variable.numpy() for variable in (optimizer.iterations, optimizer.variables[-1])] == [0, 1]

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")  # in
 
 SETTINGS = [
     ("SGD", {}),
+    ("SGD", {"momentum": 1.0}),
     ("SGD", {"momentum": 0.9, "weight_decay": 0.1}),
     ("SGD", {"momentum": 0.8, "nesterov": True, "clipvalue": 0.5}),
     ("Adam", {"epsilon": 1e-2, "clipnorm": 1.0}),
@@ -101,6 +102,8 @@ def test_16_bit_weights_get_float32_moments(dtype):
         (Nadam, {"momentum_schedule": 0.9}, "function of the step"),
         (Nadam, {"amsgrad": True}, "amsgrad"),
         (Adam, {"beta_2": 1.0}, "beta_2"),
+        (Adam, {"epsilon": "small"}, "epsilon must be a number"),
+        (RMSprop, {"rho": 1.0, "variant": "paper"}, "rho"),
         (AdamW, {"weight_decay": None}, "weight_decay"),
         (SGD, {"momentum": -0.1}, "momentum"),
         (RMSprop, {"variant": "paper", "centered": True}, "not centered"),

@@ -30,6 +30,17 @@ def run_optax(transform):
         return np.asarray(scan(transform, jnp.asarray(THETA), jnp.asarray(GRADIENTS))[1])
 
 
+def one_step(rule, weight, grad, **keywords):
+    """The weight after the rule's first step, in its dtype."""
+    transform = nesterov.optax.from_rule(rule)(**keywords)
+
+    def step(weight, grad, state):
+        return optax.apply_updates(weight, transform.update(grad, state, weight)[0])
+
+    with jax.enable_x64(np.asarray(weight).dtype == np.float64):
+        return np.asarray(jax.jit(step)(weight, grad, transform.init(weight)))
+
+
 def from_case(case, learning_rate=rate):
     """The case must be `portable`, and have no `amsgrad`."""
     options = dict(case.options)

@@ -7,6 +7,7 @@ import pytest
 from numpy_front.problem import GRADIENTS, RATES, THETA, assert_same_path, run_numpy
 
 import nesterov.numpy
+from nesterov.rules import rule
 
 tf = pytest.importorskip("tensorflow")
 keras, ours = importlib.import_module("keras"), importlib.import_module("nesterov.keras")
@@ -51,3 +52,19 @@ def test_a_sparse_gradient_with_repeated_rows_counts_as_their_sum(name):
     getattr(ours, name)(0.1).apply([sparse], [actual])
     getattr(keras.optimizers, name)(0.1).apply([tf.convert_to_tensor(sparse)], [expected])
     assert_same_path(actual.numpy(), expected.numpy(), 1e-5)
+
+
+def test_a_checkpoint_of_tensorflow_holds_all_the_state(tmp_path):
+    weight, saved, loaded = tf.Variable(THETA), ours.Nadam(0.1), ours.Nadam(0.1)
+    saved.apply([tf.constant(GRADIENTS[0])], [weight])
+    path = tf.train.Checkpoint(optimizer=saved).save(tmp_path / "state")
+    loaded.build([weight])
+    tf.train.Checkpoint(optimizer=loaded).restore(path).assert_consumed()
+    for actual, expected in zip(loaded.variables, saved.variables, strict=True):
+        np.testing.assert_array_equal(actual.numpy(), expected.numpy())
+
+
+def test_a_rule_that_is_not_linear_gets_the_sum_of_repeated_rows():
+    sparse, weight = tf.IndexedSlices(tf.ones((2, 1)), tf.constant([1, 1]), tf.constant([2, 1])), tf.Variable([[0.0]] * 2)
+    ours.from_rule(rule()(lambda xp, weight, grad, state, t: grad**2))().apply([sparse], [weight])
+    np.testing.assert_array_equal(weight, [[0], [-4]])

@@ -11,6 +11,7 @@ with requiring("keras"):
         raise ImportError(f"Keras needs {error.name}; install it, or name another back end in KERAS_BACKEND") from error
 
 from ._adam import Adam, Adamax, AdamW, Nadam, Nadamax
+from ._from_rule import from_rule
 from ._momentum import SGD, RMSprop
 
-__all__ = ["SGD", "Adam", "AdamW", "Adamax", "Nadam", "Nadamax", "RMSprop"]
+__all__ = ["SGD", "Adam", "AdamW", "Adamax", "Nadam", "Nadamax", "RMSprop", "from_rule"]

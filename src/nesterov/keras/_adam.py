@@ -1,19 +1,19 @@
 """Adam, Adamax and their Nesterov forms."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import keras
 
-from nesterov import rules
-from nesterov._limits import require_below_one, require_non_negative
-from nesterov.rules import Array, Hyper
-from nesterov.schedules import TORCH_DECAY
+from nesterov._renames import Renames
+from nesterov.rules import adaptive
 
-from ._optimizer import MomentumSchedule, RuleOptimizer
+from ._drop_in import DropInOptimizer, MomentumSchedule
+
+_NESTEROV = {"nesterov": True}
 
 
-class TwoMomentOptimizer(RuleOptimizer):
-    _settings: ClassVar[tuple[str, ...]] = ("beta_1", "beta_2", "epsilon")
+class TwoMomentOptimizer(DropInOptimizer):
+    _renames = Renames(beta_1="betas[0]", beta_2="betas[1]", epsilon="eps")
     _slot_names = (
         {"exp_avg": "momentum", "exp_avg_sq": "velocity", "exp_inf": "norm"},
         {"max_exp_avg_sq": "velocity_hat"},
@@ -31,14 +31,8 @@ class TwoMomentOptimizer(RuleOptimizer):
         momentum_schedule: MomentumSchedule = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(variant, momentum_schedule, learning_rate=learning_rate, weight_decay=weight_decay, **kwargs)
-        require_below_one(beta_1=beta_1, beta_2=beta_2)
-        require_non_negative(epsilon=epsilon)
-        self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
-        self._make_rule()
-
-    def _hyper(self, lr: Array) -> Hyper:
-        return Hyper(lr, self.beta_1, self.beta_2, self.epsilon, momentum_decay=TORCH_DECAY)
+        own = {"beta_1": beta_1, "beta_2": beta_2, "epsilon": epsilon}
+        super().__init__(learning_rate, own, weight_decay, variant, momentum_schedule, kwargs)
 
 
 @keras.saving.register_keras_serializable("nesterov")
@@ -58,8 +52,7 @@ class Adam(TwoMomentOptimizer):
         -0.1
     """
 
-    _settings = (*TwoMomentOptimizer._settings, "amsgrad")
-    amsgrad = False
+    _rule = adaptive.adam
 
     def __init__(
         self,
@@ -69,13 +62,13 @@ class Adam(TwoMomentOptimizer):
         epsilon: float = 1e-7,
         amsgrad: bool = False,
         weight_decay: float | None = None,
+        *,
+        variant: str = "keras",
+        momentum_schedule: MomentumSchedule = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(learning_rate, beta_1, beta_2, epsilon, weight_decay, **kwargs)
-        self.amsgrad = amsgrad
-
-    def _make_rule(self) -> rules.Rule:
-        return rules.Adam(amsgrad=self.amsgrad, **self._common())
+        own = {"beta_1": beta_1, "beta_2": beta_2, "epsilon": epsilon, "amsgrad": amsgrad}
+        DropInOptimizer.__init__(self, learning_rate, own, weight_decay, variant, momentum_schedule, kwargs)
 
 
 @keras.saving.register_keras_serializable("nesterov")
@@ -121,8 +114,7 @@ class Adamax(TwoMomentOptimizer):
         -0.1
     """
 
-    def _make_rule(self) -> rules.Rule:
-        return rules.Adamax(**self._common())
+    _rule = adaptive.adamax
 
 
 @keras.saving.register_keras_serializable("nesterov")
@@ -142,8 +134,8 @@ class Nadam(TwoMomentOptimizer):
         -1.063
     """
 
-    def _make_rule(self) -> rules.Rule:
-        return rules.Adam(nesterov=True, **self._common())
+    _rule = adaptive.adam
+    _fixed_keywords = _NESTEROV
 
 
 @keras.saving.register_keras_serializable("nesterov")
@@ -159,5 +151,5 @@ class Nadamax(TwoMomentOptimizer):
         -1.474
     """
 
-    def _make_rule(self) -> rules.Rule:
-        return rules.Adamax(nesterov=True, **self._common())
+    _rule = adaptive.adamax
+    _fixed_keywords = _NESTEROV

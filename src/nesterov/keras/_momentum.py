@@ -1,18 +1,31 @@
 """SGD and RMSprop."""
 
+from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import keras
 
-from nesterov import rules
-from nesterov._limits import require_below_one, require_non_negative
-from nesterov.rules import Array, Hyper
+from nesterov._renames import Renames
+from nesterov.rules.momentum import sgd
+from nesterov.rules.rmsprop import rmsprop
 
-from ._optimizer import MomentumSchedule, RuleOptimizer
+from ._drop_in import DropInOptimizer, MomentumSchedule
+
+
+class MomentumOptimizer(DropInOptimizer):
+    def _keywords(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """With a momentum of 0, Keras builds no buffer. One that has been built is kept up."""
+        keywords = super()._keywords(arguments)
+        self._rule.keywords["momentum"].check(momentum := keywords["momentum"])  # Keras takes no negative one either
+        has_buffer = self._state is not None and "momentum_buffer" in self._state.slots
+        if isinstance(momentum, Real) and momentum == 0 and not has_buffer:
+            keywords["momentum"] = None
+        return keywords
 
 
 @keras.saving.register_keras_serializable("nesterov")
-class SGD(RuleOptimizer):
+class SGD(MomentumOptimizer):
     """Gradient descent with classical (Polyak, 1964) or Nesterov momentum, in place of `keras.optimizers.SGD`.
 
         v = μ·v − α·g        θ += v, or with `nesterov`, θ += μ·v − α·g
@@ -27,7 +40,7 @@ class SGD(RuleOptimizer):
         -0.19
     """
 
-    _settings = ("momentum", "nesterov")
+    _rule = sgd
     _slot_names = ({"momentum_buffer": "momentum"},)
 
     def __init__(
@@ -41,21 +54,12 @@ class SGD(RuleOptimizer):
         momentum_schedule: MomentumSchedule = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(variant, momentum_schedule, learning_rate=learning_rate, weight_decay=weight_decay, **kwargs)
-        require_below_one(momentum=momentum)
-        self.momentum, self.nesterov = momentum, nesterov
-        self._make_rule()
-
-    def _make_rule(self) -> rules.Rule:
-        has_momentum = bool(self.momentum) or self.momentum_schedule is not None
-        return rules.Momentum(has_momentum=has_momentum, nesterov=self.nesterov, **self._common())
-
-    def _hyper(self, lr: Array) -> Hyper:
-        return Hyper(lr, self.momentum)
+        own = {"momentum": momentum, "nesterov": nesterov}
+        super().__init__(learning_rate, own, weight_decay, variant, momentum_schedule, kwargs)
 
 
 @keras.saving.register_keras_serializable("nesterov")
-class RMSprop(RuleOptimizer):
+class RMSprop(MomentumOptimizer):
     """RMSprop (Tieleman and Hinton, 2012), in place of `keras.optimizers.RMSprop`.
 
         n = ν·n + (1 − ν)·g²        b = μ·b + α·g / √(n + ε)        θ −= b
@@ -70,7 +74,8 @@ class RMSprop(RuleOptimizer):
         -0.1
     """
 
-    _settings = ("rho", "momentum", "epsilon", "centered")
+    _rule = rmsprop
+    _renames = Renames(rho="alpha", epsilon="eps")
     _slot_names = ({"square_avg": "velocity"}, {"momentum_buffer": "momentum"}, {"grad_avg": "average_gradient"})
 
     def __init__(
@@ -86,15 +91,5 @@ class RMSprop(RuleOptimizer):
         momentum_schedule: MomentumSchedule = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(variant, momentum_schedule, learning_rate=learning_rate, weight_decay=weight_decay, **kwargs)
-        require_below_one(rho=rho, momentum=momentum)
-        require_non_negative(epsilon=epsilon)
-        self.rho, self.momentum, self.epsilon, self.centered = rho, momentum, epsilon, centered
-        self._make_rule()
-
-    def _make_rule(self) -> rules.Rule:
-        has_momentum = bool(self.momentum) or self.momentum_schedule is not None
-        return rules.RMSprop(centered=self.centered, has_momentum=has_momentum, **self._common())
-
-    def _hyper(self, lr: Array) -> Hyper:
-        return Hyper(lr, self.momentum, self.rho, self.epsilon)
+        own = {"rho": rho, "momentum": momentum, "epsilon": epsilon, "centered": centered}
+        super().__init__(learning_rate, own, weight_decay, variant, momentum_schedule, kwargs)

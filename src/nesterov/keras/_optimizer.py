@@ -1,141 +1,192 @@
-"""The base of every optimizer here. Keras clips, scales, accumulates and averages; a rule takes the step."""
+"""The one adapter from a rule to Keras, which clips, scales, accumulates and averages. The rule takes the step."""
 
+import threading
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
-from types import SimpleNamespace
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
-import keras
-from keras import ops
+import numpy as np
 
-from nesterov._limits import require_schedule
-from nesterov.rules import Array, Clock, Hyper, Rule, stages
-from nesterov.schedules import Schedule, checked_momentum
+from nesterov import _fallbacks
+from nesterov.kernels.hosted import HostedStep, is_linear, reads_weight
+from nesterov.kernels.tracing import Formula, called, split
+from nesterov.rules import Array
 
-from . import _tensorflow
+from . import _private, _tensorflow
+from ._back_end import LIBRARY, NAME, is_traced, may_have_shape, tensor, uncompiled, value_of, working_dtype
+from ._configured import ConfiguredOptimizer
+from ._settings import DECAY
+from ._state import SlotNames, State, Variable, exclusion
 
-_BACK_END = keras.backend.backend()
-if _BACK_END == "torch":
-    from . import _torch
-
-MomentumSchedule: TypeAlias = Callable[[Array], Array] | None
-Variable: TypeAlias = Any
+if NAME == "torch":
+    from ._fused import FusedStep
 
 
-class RuleOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
-    _settings: ClassVar[tuple[str, ...]]
-    """The arguments that a class adds to those of every Keras optimizer."""
+class _Call:
+    """What is known during one call of `apply`. Under `tf.distribute`, each replica has one under way."""
 
-    _slot_names: ClassVar[Sequence[dict[str, str]]]
-    """Keras's name for each moment. A checkpoint lists the slots group by group, and interleaved within one."""
+    def __init__(self) -> None:
+        self.was_offered_whole = False
+        self.steps: dict[Any, tuple[Any, Formula, HostedStep]] = {}
+        self.advance: Callable[[], None] | None = None
 
-    def __init__(self, variant: str, momentum_schedule: MomentumSchedule, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        require_schedule(momentum_schedule)
-        if momentum_schedule is not None:  # a compiled step cannot raise, so at least the first value is checked
-            checked_momentum(momentum_schedule, 1)
-        self.variant, self.momentum_schedule = variant, momentum_schedule
-        self._fused: Any = None
 
-    def _make_rule(self) -> Rule:
-        """Check the settings, and return the rule that they ask for."""
-        raise NotImplementedError
+class RuleOptimizer(ConfiguredOptimizer, _private.TakesWholeSteps):
+    """`apply` and `update_step` make the whole step between them. `_update_all` only makes it quicker."""
 
-    def _hyper(self, lr: Array) -> Hyper:
-        raise NotImplementedError
+    _slot_names: ClassVar[SlotNames] = ()
 
-    def _common(self) -> dict[str, Any]:
-        return {"variant": self.variant, "scheduled": self.momentum_schedule is not None}
+    _calls: tuple[_Call, ...] = ()
+    _excluded: Callable[[Variable], bool] | None = None
+    _fused: Any = None
+
+    @property
+    def weight_decay(self) -> Any:
+        """Decay is part of the rule's step, so while Keras takes that step it finds none to apply."""
+        return self._settings.arguments[DECAY] if self._is_constructed and not self._calls else None
+
+    @weight_decay.setter
+    def weight_decay(self, _: Any) -> None:
+        """`__setattr__` has put it among the settings."""
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        super().exclude_from_weight_decay(var_list, var_names)
+        self._excluded = exclusion(var_list or (), var_names or ())
 
     def build(self, variables: list[Variable]) -> None:
         if self.built:
             return
-        self._rule = self._make_rule()
         super().build(variables)
-        needed = {moment.name for moment in self._rule.moments}
-        slots: dict[str, list[Variable]] = {}
-        for group in self._slot_names:
-            if names := [name for name in group if name in needed]:
-                created = self.add_optimizer_variables(variables, [group[name] for name in names])
-                slots.update(zip(names, created, strict=True))
-        self._slots = slots
-        self._mu_product = None
-        if self._rule.tracks_product:
-            dtype = variables[0].dtype if variables else keras.config.floatx()
-            self._mu_product = self.add_variable((), "ones", dtype, "only_first_replica", name="mu_product")
-        if _BACK_END == "torch":
-            self._fused = _torch.FusedStep(self, variables)
+        decays = [not (self._excluded and self._excluded(variable)) for variable in variables]
+        state = self._state = State(self, variables, self._settings, self._slot_names, decays)
+        # tf.train.Checkpoint finds variables through attributes, and stores them under those names.
+        self._slots = {name: [*slots] for name, slots in state.slots.items()}
+        for name, variable in state.shared.items():
+            setattr(self, f"_shared_{name}" if hasattr(self, f"_{name}") else f"_{name}", variable)
+        if NAME == "torch" and type(self).update_step is RuleOptimizer.update_step:
+            self._fused = FusedStep(state)
 
     def add_variable(self, shape: Any, initializer: Any = "zeros", dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
         """In 16 bits a second moment underflows or never decays. Keras makes its own variables before `built`."""
-        return super().add_variable(shape, initializer, _working_dtype(dtype) if self.built else dtype, *args, **kwargs)
+        return super().add_variable(shape, initializer, working_dtype(dtype) if self.built else dtype, *args, **kwargs)
 
-    def _moments(self, variable: Variable) -> dict[str, Variable]:
-        index = self._get_variable_index(variable)
-        return {name: slots[index] for name, slots in self._slots.items()}
+    @uncompiled
+    def apply(self, grads: Sequence[Array], trainable_variables: Any = None) -> None:
+        variables = None if trainable_variables is None else [*trainable_variables]
+        if not len(grads) or (variables is None and self._state is None):
+            return super().apply(grads, variables)  # type: ignore[no-any-return]
+        _check_shapes(grads, self._built().weights if variables is None else variables)
+        if not self.built:
+            self.build(variables or [])
+        self._check_functions()
 
-    def _apply_weight_decay(self, variables: list[Variable]) -> None:
-        """Decay is part of the step, which saves a pass over the weights."""
+        call = _Call()
+        if NAME != "torch":  # what is computed inside a conditional of a graph cannot leave it
+            call.advance = self._advancer(self.learning_rate)
+        vars(self)["_calls"] = (*self._calls, call)  # past Keras's tracking of attributes, which is slow
+        try:
+            super().apply(grads, variables)
+        finally:
+            vars(self)["_calls"] = tuple(other for other in self._calls if other is not call)
+        if call.advance:
+            call.advance()
 
-    def _backend_update_step(self, grads: list[Array], variables: list[Variable], learning_rate: Array) -> None:
-        if self._fused is not None and self._fused.can_run():
-            self._fused.run(grads, variables, learning_rate)
-            return
-        if (product := self._mu_product) is not None:
-            mu = self._clock(self._hyper(learning_rate), product.dtype).mu
-            product.assign(product.value * mu)
+    def _built(self) -> State:
+        if self._state is None:
+            raise ValueError("the optimizer has not been built; call build(variables) first")
+        return self._state
 
-        def step(grads: Sequence[Array]) -> None:
-            super(RuleOptimizer, self)._backend_update_step(grads, variables, learning_rate)
+    def _check_functions(self) -> None:
+        """Check the values of the functions of the step where they are known, and note where the step is compiled."""
+        settings = self._settings
+        if is_traced(value_of(self.iterations)):
+            self._holds_compiled_settings = True
+        elif settings.needs.calls and not is_traced(count := value_of(self.iterations) + 1):
+            called(settings.formula, settings.functions, [int(count)])
 
-        (_tensorflow.compiled(step, self.variables) if _BACK_END == "tensorflow" else step)(grads)
+    def _advancer(self, learning_rate: Array) -> Callable[[], None]:
+        """A function that stores the shared scalars' next values, once every variable has had the present ones."""
+        shared = self._built().shared
+        if not self._settings.shared:
+            return lambda: None
+        _, step = self._step(learning_rate, decays=True)
+        new, t = {name: _own(value) for name, value in step.new_shared().items()}, value_of(self.iterations) + 1
 
-    def _clock(self, hyper: Hyper, dtype: str) -> Clock:
-        t = ops.cast(self.iterations + 1, dtype)
-        schedule = self.momentum_schedule
-        momenta = None if schedule is None else (ops.cast(schedule(t), dtype), ops.cast(schedule(t + 1), dtype))
-        clock = self._rule.clock(hyper, t, 1.0, momenta)
-        # The product is advanced once for all variables.
-        return clock if self._mu_product is None else clock._replace(product=ops.cast(self._mu_product, dtype))
+        def advance() -> None:
+            for name, value in new.items():
+                value = tensor(value, shared[name].dtype)
+                if self.gradient_accumulation_steps:
+                    value = LIBRARY.operations["where"](self.iterations == t, value, value_of(shared[name]))
+                shared[name].assign(value)
+
+        return advance
+
+    def _step(self, learning_rate: Array, decays: bool) -> tuple[Formula, HostedStep]:
+        settings, state = self._settings, self._built()
+        formula, numbers, functions = split(settings.rule, settings.keywords(learning_rate, decays))
+        t = value_of(self.iterations) + 1 if settings.needs.reads_step else None
+        shared = {name: value_of(state.shared[name]) for name in settings.shared}
+
+        def step_at(offset: int) -> Array:
+            return LIBRARY.cast(t + offset, state.dtype)  # type: ignore[operator]
+
+        return formula, HostedStep(LIBRARY, formula, [*map(value_of, numbers)], functions, t, step_at, shared)
+
+    def _update_all(
+        self, grads: Sequence[Array], variables: Sequence[Variable], learning_rate: Array, one_by_one: Any
+    ) -> None:
+        for call in self._calls:
+            call.was_offered_whole = True
+        if NAME == "tensorflow" and not self._settings.needs.applies:
+            one_by_one = _tensorflow.compiled(one_by_one, self.variables)  # XLA may not take a function of the user's
+        is_fused = self._fused and self._calls
+        if not (is_fused and self._fused.took(self._settings, grads, variables, learning_rate, self.iterations)):
+            one_by_one(grads)
+
+    def _step_under_way(self, learning_rate: Array, decays: bool) -> tuple[Formula, HostedStep]:
+        """The variables of one call of `apply` share a step."""
+        if not self._calls:
+            if self._settings.decays or self._settings.shared:
+                raise RuntimeError("with these settings update_step is only a part of the step; call apply")
+            return self._step(learning_rate, decays)
+        call = self._calls[-1]
+        if not call.was_offered_whole and NAME in ("torch", "tensorflow"):
+            _fallbacks.give_up(_private.WHOLE_STEP, "Keras no longer calls it")
+        if call.advance is None:
+            call.advance = self._advancer(self.learning_rate)
+        key = id(learning_rate), decays and self._settings.decays, threading.get_ident() if NAME == "tensorflow" else 0
+        if key not in call.steps:
+            call.steps[key] = learning_rate, *self._step(learning_rate, decays)  # while the rate lives, so does its id
+        return call.steps[key][1:]
 
     def update_step(self, gradient: Array, variable: Variable, learning_rate: Array) -> None:
-        dtype, moments = _working_dtype(variable.dtype), self._moments(variable)
-        hyper = self._hyper(ops.cast(learning_rate, dtype))
-        decays, aimed = self.weight_decay and self._use_weight_decay(variable), None
-        if _BACK_END == "tensorflow":  # without moments or decay, only the rows of a sparse gradient move
-            gradient, aimed = _tensorflow.unwrap(gradient, keep_sparse=not (moments or decays))
-        g = ops.cast(ops.convert_to_tensor(gradient, sparse=False), dtype)
-        state = {name: ops.convert_to_tensor(slot) for name, slot in moments.items()}
+        state, dtype = self._built(), working_dtype(variable.dtype)
+        index = state.index_of(variable, self)
+        formula, step = self._step_under_way(learning_rate, state.decays[index])
+        slots, aimed = state.slots_of(index, self._settings), None
+        if NAME == "tensorflow" and not slots and is_linear(formula):  # only the rows of a sparse gradient move
+            gradient, aimed = _tensorflow.rows_of(gradient)
+        grad = tensor(gradient, dtype)
+        weight = tensor(variable, dtype) if reads_weight(formula) or NAME != "tensorflow" else grad
 
-        change, new = self._rule.update(_namespace(dtype), g, state, hyper, self._clock(hyper, dtype))
-        if decays:
-            hyper = hyper._replace(weight_decay=self.weight_decay)
-            change = stages.with_decoupled_decay(change, ops.cast(variable, dtype), hyper)
-        self.assign_sub(variable, aimed(change) if aimed else change)
-        for name, slot in moments.items():
-            self.assign(slot, new[name])
-
-    def get_config(self) -> dict[str, Any]:
-        schedule = self.momentum_schedule
-        saved = asdict(schedule) if isinstance(schedule, Schedule) else keras.saving.serialize_keras_object(schedule)
-        settings = {name: getattr(self, name) for name in (*self._settings, "variant")}
-        return {**super().get_config(), **settings, "momentum_schedule": saved}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        schedule = config.get("momentum_schedule")
-        if isinstance(schedule, dict) and "arguments" in schedule:
-            schedule = Schedule(**keras.saving.deserialize_keras_object(schedule))
-        elif isinstance(schedule, dict):
-            schedule = keras.saving.deserialize_keras_object(schedule, custom_objects)
-        return super().from_config({**config, "momentum_schedule": schedule}, custom_objects)
+        change, new = step.of_tensor(dtype, weight, grad, {name: tensor(slot, dtype) for name, slot in slots.items()})
+        if NAME == "tensorflow":
+            self.assign_sub(variable, aimed(change) if aimed else change)
+            writes = [(slots[name], value) for name, value in new.items()]
+        else:
+            writes = [(variable, weight - change), *((slots[name], _own(value)) for name, value in new.items())]
+        for target, value in writes:
+            self.assign(target, value)
 
 
-def _working_dtype(dtype: Any) -> str:
-    return "float64" if keras.backend.standardize_dtype(dtype) == "float64" else "float32"
+def _own(value: Array) -> Array:
+    """On torch, a result may be the very tensor that another assignment changes in place."""
+    return value.clone() if NAME == "torch" else value
 
 
-def _namespace(dtype: str) -> Any:
-    return SimpleNamespace(
-        sqrt=ops.sqrt, maximum=ops.maximum, where=lambda condition, a, b: ops.cast(ops.where(condition, a, b), dtype)
-    )
+def _check_shapes(grads: Sequence[Array], variables: Sequence[Variable]) -> None:
+    """Keras would broadcast a gradient, or fail when some variables had already moved."""
+    if len(grads) != len(variables):
+        raise ValueError(f"there are {len(variables)} variables, but {len(grads)} gradients")
+    for grad, variable in zip(grads, variables, strict=True):
+        if grad is not None and not may_have_shape(grad, variable.shape):
+            raise ValueError(f"{variable.name} has shape {variable.shape}, but its gradient has {np.shape(grad)}")

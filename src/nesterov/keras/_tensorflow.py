@@ -1,12 +1,34 @@
-"""What Keras's TensorFlow back end needs beyond `keras.ops`."""
+"""The operations of a rule in TensorFlow, its sparse gradients and replicas, and XLA for large steps."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from nesterov.kernels.evaluation import OPERATORS, Library
+
 Step: TypeAlias = Callable[[Sequence[Any]], None]
 
 _MIN_COMPILED = 65536  # with fewer elements of state, launching XLA costs more than it saves
+
+
+def library() -> Library:
+    import tensorflow as tf
+
+    same = ("sqrt", "sign", "floor", "exp", "log", "tanh", "maximum", "minimum")
+    operations = {
+        **OPERATORS,
+        **{name: getattr(tf.math, name) for name in same},
+        **{"eq": tf.equal, "ne": tf.not_equal, "where": tf.where, "sum": tf.reduce_sum, "max": tf.reduce_max},
+        "finite": lambda x: tf.where(tf.math.is_inf(x), tf.zeros((), x.dtype), x),
+        "spread": lambda value, like: tf.broadcast_to(value, tf.shape(like)),
+    }
+    return Library(operations, lambda x, dtype: tf.cast(tf.convert_to_tensor(x), dtype))
+
+
+def is_in_graph() -> bool:
+    import tensorflow as tf
+
+    return not tf.executing_eagerly()
 
 
 def compiled(step: Step, state: Sequence[Any]) -> Step:
@@ -21,10 +43,26 @@ def compiled(step: Step, state: Sequence[Any]) -> Step:
     return lambda grads: tf.function(step, jit_compile=True, autograph=False)([*map(tf.convert_to_tensor, grads)])
 
 
-def unwrap(gradient: Any, keep_sparse: bool) -> tuple[Any, Callable[[Any], Any]]:
-    """A gradient as a tensor, and a function that aims a tensor of that shape at the same rows."""
+def rows_of(gradient: Any) -> tuple[Any, Callable[[Any], Any] | None]:
+    """The rows of a sparse gradient, and a function that aims a tensor of their shape at the same places."""
     import tensorflow as tf
 
-    if keep_sparse and isinstance(gradient, tf.IndexedSlices):
+    if isinstance(gradient, tf.IndexedSlices):
         return gradient.values, lambda change: tf.IndexedSlices(change, gradient.indices)
-    return tf.convert_to_tensor(gradient), lambda change: change
+    return gradient, None
+
+
+def replicas_of(variable: Any) -> Sequence[Any]:
+    import tensorflow as tf
+
+    strategy = getattr(variable, "distribute_strategy", None) or tf.distribute.get_strategy()
+    return [variable, *strategy.experimental_local_results(variable)]
+
+
+def may_have_shape(gradient: Any, shape: Sequence[int]) -> bool:
+    """A graph may not know the shape, and a sparse gradient may not say it."""
+    import tensorflow as tf
+
+    if isinstance(gradient, tf.IndexedSlices):
+        return bool(gradient.values.shape[1:].is_compatible_with(shape[1:]))
+    return bool(tf.convert_to_tensor(gradient).shape.is_compatible_with(shape))

@@ -1,45 +1,29 @@
 """Adam, Adamax and their Nesterov forms."""
 
-from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import optax
 
-from nesterov import rules
-from nesterov._limits import require_below_one, require_non_negative
-from nesterov.rules import Array, Clock, Hyper, State
-from nesterov.schedules import TORCH_DECAY
+from nesterov._renames import Renames
+from nesterov.kernels.tracing import outline
+from nesterov.rules import Array, Rule, adaptive
 
-from ._transform import MomentumSchedule, ScaleByNadamState, scale_by_rule
+from ._links import MomentumSchedule, checked, decay_link, rule_link
+from ._transform import ScaleByNadamState
 
-_FIELDS = {"exp_avg": "mu", "exp_avg_sq": "nu", "exp_inf": "nu"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class _AdamWithRoot(rules.Adam):
-    """optax adds `eps_root` to the bias-corrected n, so that a step can be differentiated where n is 0."""
-
-    eps_root: Array
-
-    def update(self, xp: Any, g: Array, state: State, h: Hyper, clock: Clock) -> tuple[Array, State]:
-        floor = xp.asarray(self.eps_root, g.dtype) * (1 - h.nu**clock.t)
-        return super().update(SimpleNamespace(sqrt=lambda n: xp.sqrt(n + floor)), g, state, h, clock)
+_RENAMES = Renames(b1="betas[0]", b2="betas[1]")
+_FIELDS = {"exp_avg": "mu", "exp_avg_sq": "nu", "exp_inf": "nu", "mu_product": "mu_product"}
 
 
-def _scale_by(
-    rule: rules.Rule, b1: Array, b2: Array, eps: Array, schedule: MomentumSchedule, mu_dtype: Any = None
-) -> optax.GradientTransformation:
-    require_below_one(b1=b1, b2=b2)
-    require_non_negative(eps=eps)
-    hyper = Hyper(1.0, b1, b2, eps, momentum_decay=TORCH_DECAY)
-    state_type = ScaleByNadamState if rule.tracks_product else optax.ScaleByAdamState
-    return scale_by_rule(rule, hyper, state_type, _FIELDS, schedule, mean_dtype=mu_dtype)
+def _scale_by(rule: Rule, mu_dtype: Any, **arguments: Any) -> optax.GradientTransformation:
+    formula, keywords = checked(rule, _RENAMES, **arguments)
+    state_type = ScaleByNadamState if "mu_product" in outline(formula).state else optax.ScaleByAdamState
+    return rule_link(rule, keywords, state_type, _FIELDS, mu_dtype)
 
 
-def _adam_rule(eps_root: Array, nesterov: bool, variant: str, schedule: MomentumSchedule) -> rules.Rule:
-    require_non_negative(eps_root=eps_root)
-    return _AdamWithRoot(eps_root=eps_root, nesterov=nesterov, variant=variant, scheduled=schedule is not None)
+def _scale_by_adam(mu_dtype: Any, eps_root: Array, **arguments: Any) -> optax.GradientTransformation:
+    is_zero = isinstance(eps_root, int | float) and eps_root == 0
+    return _scale_by(adaptive.adam, mu_dtype, eps_root=None if is_zero else eps_root, **arguments)
 
 
 def adam(
@@ -68,8 +52,10 @@ def adam(
         >>> round(float(update), 3)
         -0.1
     """
-    rule = _adam_rule(eps_root, nesterov, variant, momentum_schedule)
-    direction = _scale_by(rule, b1, b2, eps, momentum_schedule, mu_dtype)
+    direction = _scale_by_adam(
+        mu_dtype, eps_root, b1=b1, b2=b2, eps=eps, nesterov=nesterov, variant=variant,
+        momentum_schedule=momentum_schedule,
+    )  # fmt: skip
     return optax.chain(direction, optax.scale_by_learning_rate(learning_rate))
 
 
@@ -97,12 +83,11 @@ def adamw(
         >>> round(float(update), 3)
         -0.15
     """
-    rule = _adam_rule(eps_root, nesterov, variant, momentum_schedule)
-    return optax.chain(
-        _scale_by(rule, b1, b2, eps, momentum_schedule, mu_dtype),
-        optax.add_decayed_weights(weight_decay, mask),
-        optax.scale_by_learning_rate(learning_rate),
-    )
+    direction = _scale_by_adam(
+        mu_dtype, eps_root, b1=b1, b2=b2, eps=eps, nesterov=nesterov, variant=variant,
+        momentum_schedule=momentum_schedule,
+    )  # fmt: skip
+    return optax.chain(direction, decay_link(weight_decay, mask), optax.scale_by_learning_rate(learning_rate))
 
 
 def nadam(
@@ -190,8 +175,11 @@ def adamax(
         >>> round(float(update), 3)
         -0.1
     """
-    rule = rules.Adamax(nesterov=nesterov, variant=variant, scheduled=momentum_schedule is not None)
-    return optax.chain(_scale_by(rule, b1, b2, eps, momentum_schedule), optax.scale_by_learning_rate(learning_rate))
+    direction = _scale_by(
+        adaptive.adamax, None, b1=b1, b2=b2, eps=eps, nesterov=nesterov, variant=variant,
+        momentum_schedule=momentum_schedule,
+    )  # fmt: skip
+    return optax.chain(direction, optax.scale_by_learning_rate(learning_rate))
 
 
 def nadamax(

@@ -1,41 +1,31 @@
 """SGD and RMSprop, which share their momentum."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import optax
 
-from nesterov import rules
-from nesterov._limits import require_below_one, require_non_negative
-from nesterov.rules import Array, Clock, Hyper, State
+from nesterov._renames import Renames
+from nesterov.kernels.tracing import outline, split
+from nesterov.rules import Array
+from nesterov.rules.momentum import sgd as sgd_rule
+from nesterov.rules.rmsprop import rmsprop as rmsprop_rule
 
-from ._transform import MomentumSchedule, ScheduledTraceState, scale_by_rule
+from ._links import MomentumSchedule, checked, rule_link, with_rate
+from ._transform import ScheduledTraceState
 
-_FIELDS = {"momentum_buffer": "trace", "square_avg": "nu", "grad_avg": "mu"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class _DebiasedRMSprop(rules.RMSprop):
-    """optax's `bias_correction`: the direction comes from corrected moments, which ν = 1 leaves as they are."""
-
-    def update(self, xp: Any, g: Array, state: State, h: Hyper, clock: Clock) -> tuple[Array, State]:
-        _, new = super().update(xp, g, state, h, clock)
-        corrected = optax.tree.bias_correction(new, h.nu, clock.t)
-        return super().update(xp, g, corrected, h._replace(nu=1.0), clock)[0], new
+_RENAMES = Renames(decay="alpha")
+_TRACE_FIELDS = {"momentum_buffer": "trace", "mu_product": "mu_product"}
+_RMS_FIELDS = {"square_avg": "nu", "grad_avg": "mu"}
 
 
-def _trace(
-    momentum: Array, nesterov: bool, variant: str, schedule: MomentumSchedule, dtype: Any = None
-) -> optax.GradientTransformation:
-    rule = rules.Momentum(nesterov=nesterov, variant=variant, scheduled=schedule is not None)
-    if momentum is None and schedule is None:
-        if nesterov or dtype:
-            raise ValueError("nesterov and accumulator_dtype need a momentum or a momentum_schedule")
+def _trace(dtype: Any, **arguments: Any) -> optax.GradientTransformation:
+    formula, keywords = checked(sgd_rule, _RENAMES, **arguments)
+    needs = outline(formula)
+    if not needs.state:
         return optax.identity()
-    (require_below_one if variant == "paper" else require_non_negative)(momentum=momentum)
-    state_type = ScheduledTraceState if rule.scheduled or rule.tracks_product else optax.TraceState
-    hyper = Hyper(1.0, 0.0 if momentum is None else momentum)
-    return scale_by_rule(rule, hyper, state_type, _FIELDS, schedule, mean_dtype=dtype)
+    if needs.reads_step or "mu_product" in needs.state:
+        return rule_link(sgd_rule, keywords, ScheduledTraceState, _TRACE_FIELDS, dtype, mu_product=1.0)
+    return rule_link(sgd_rule, keywords, optax.TraceState, _TRACE_FIELDS, dtype)
 
 
 def sgd(
@@ -60,9 +50,9 @@ def sgd(
         >>> round(float(update), 3)
         -0.19
     """
-    trace = _trace(momentum, nesterov, variant, momentum_schedule, accumulator_dtype)
-    rate = optax.scale_by_learning_rate(learning_rate)
-    return optax.chain(rate, trace) if variant in ("keras", "sutskever") else optax.chain(trace, rate)
+    arguments = {"momentum": momentum, "nesterov": nesterov, "variant": variant, "momentum_schedule": momentum_schedule}
+    formula, _ = checked(sgd_rule, _RENAMES, **arguments)
+    return optax.chain(*with_rate(formula, _trace(accumulator_dtype, **arguments), learning_rate))
 
 
 def rmsprop(
@@ -92,18 +82,17 @@ def rmsprop(
         >>> round(float(update), 3)
         -0.1
     """
-    require_below_one(decay=decay)
-    require_non_negative(eps=eps, initial_scale=initial_scale)
-    has_momentum = momentum is not None or momentum_schedule is not None
-    rules.RMSprop(variant=variant, centered=centered, has_momentum=has_momentum)  # refuses what the variant lacks
-    if eps_in_sqrt is None:
-        eps_in_sqrt = variant in ("optax", "keras")
-    debiased = bias_correction or variant == "paper"
-    family = _DebiasedRMSprop if debiased else rules.RMSprop
-    rule = family(variant="optax" if eps_in_sqrt else "torch", centered=centered)
+    scaling = {
+        "decay": decay, "eps": eps, "eps_in_sqrt": eps_in_sqrt, "centered": centered,
+        "bias_correction": bias_correction, "variant": variant,
+    }  # fmt: skip
+    momenta = {"momentum": momentum, "nesterov": nesterov, "momentum_schedule": momentum_schedule}
+    checked(rmsprop_rule, _RENAMES, **scaling, **momenta)
+    # The rate has its place in the state even without a momentum, so that place is read from a formula with one.
+    with_momentum, _, _ = split(rmsprop_rule, {"variant": variant, "momentum": 1.0})
 
-    counterpart = (optax.scale_by_stddev if centered else optax.scale_by_rms)(bias_correction=debiased)
-    state_type = type(counterpart.init(()))  # optax has four, and exports two
-    direction = scale_by_rule(rule, Hyper(1.0, nu=decay, eps=eps), state_type, _FIELDS, initial_scale=initial_scale)
-    rate, trace = optax.scale_by_learning_rate(learning_rate), _trace(momentum, nesterov, "optax", momentum_schedule)
-    return optax.chain(direction, trace, rate) if variant == "torch" else optax.chain(direction, rate, trace)
+    formula, keywords = checked(rmsprop_rule, _RENAMES, **scaling)
+    counterpart = optax.scale_by_stddev if centered else optax.scale_by_rms
+    state_type = type(counterpart(bias_correction=outline(formula).reads_step).init(()))  # optax exports two of four
+    direction = rule_link(rmsprop_rule, keywords, state_type, _RMS_FIELDS, None, nu=initial_scale)
+    return optax.chain(direction, *with_rate(with_momentum, _trace(None, variant="optax", **momenta), learning_rate))

@@ -1,0 +1,80 @@
+"""An optimizer's checked settings, and Keras's weight decay as a part of its rule."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import cache
+from typing import Any
+
+import keras
+
+from nesterov.kernels.hosted import shared_scalars
+from nesterov.kernels.tracing import called, outline, setting, split
+from nesterov.rules import Array, Rule
+from nesterov.schedules import Schedule
+
+DECAY = "weight_decay"
+
+
+class Settings:
+    """It never changes: an assignment to the optimizer makes a new one.
+
+    `arguments` has Keras's names and `keywords` the rule's. Neither has the learning rate.
+    """
+
+    def __init__(self, rule: Rule, arguments: Mapping[str, Any], keywords: Mapping[str, Any]) -> None:
+        self.arguments, self._keywords = arguments, keywords
+        outline(split(rule, self._with_rate(1.0) | self._without_decay(rule))[0])  # mistakes show in the user's lines
+        self.decays = not _is_off(keywords[DECAY])
+        self.rule = rule if DECAY in rule.keywords or not self.decays else _with_keras_decay(rule)
+        self.formula, _, self.functions = split(self.rule, self.keywords(1.0, decays=True))
+        self.needs = outline(self.formula)
+        self.shared = shared_scalars(self.formula, (setting(DECAY),))
+        called(self.formula, self.functions, [1])  # a compiled step cannot raise, so the first values are checked here
+
+    def _with_rate(self, learning_rate: Any) -> dict[str, Any]:
+        return {**self._keywords, "lr": learning_rate}
+
+    @staticmethod
+    def _without_decay(rule: Rule) -> dict[str, Any]:
+        return {DECAY: None if DECAY not in rule.keywords or rule.keywords[DECAY].optional else 0.0}
+
+    def keywords(self, learning_rate: Any, decays: bool) -> dict[str, Any]:
+        """For a variable that `decays`, or one that is excluded from weight decay."""
+        keywords = self._with_rate(learning_rate)
+        return keywords if decays and self.decays else keywords | self._without_decay(self.rule)
+
+
+def _is_off(number: Any) -> bool:
+    return number is None or (isinstance(number, int | float) and number == 0)
+
+
+@cache
+def _with_keras_decay(rule: Rule) -> Rule:
+    """Keras shrinks the weight before the step. Inside the rule, that saves a pass and spares infinite weights."""
+
+    def decayed(xp: Any, weight: Array, grad: Array, state: Any, t: Array, *, weight_decay: Any, **own: Any) -> Array:
+        if weight_decay is None:
+            return rule.function(xp, weight, grad, state, t, **own)
+        lost = own.get("lr", 1) * weight_decay * weight
+        return lost + rule.function(xp, weight - lost, grad, state, t, **own)
+
+    signature = inspect.signature(rule.function, eval_str=True)
+    added = inspect.Parameter(DECAY, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=float)
+    decayed.__signature__ = signature.replace(parameters=[*signature.parameters.values(), added])  # type: ignore[attr-defined]
+    decayed.__name__ = rule.__name__
+    return Rule(decayed, rule.state)
+
+
+def saved(value: Any) -> Any:
+    """A setting as a config holds it."""
+    if isinstance(value, Schedule):
+        return asdict(value)
+    return keras.saving.serialize_keras_object(value) if callable(value) else value
+
+
+def restored(value: Any, custom_objects: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    loaded = keras.saving.deserialize_keras_object(value, custom_objects)
+    return Schedule(**loaded) if "arguments" in value else loaded

@@ -12,11 +12,11 @@ from torch import Tensor
 from ._fallbacks import give_up
 
 
-def _found(module: str, name: str) -> Any:
+def _found(module: str, name: str, family: str | None = None) -> Any:
     try:
         return attrgetter(name)(import_module(module))
     except (ImportError, AttributeError) as error:
-        give_up(f"{module}.{name}", error)
+        give_up(family or f"{module}.{name}", error)
         return None
 
 
@@ -62,10 +62,8 @@ def _tells_tensors_apart(make: Callable[[Sequence[Tensor]], Callable[..., bool]]
     return check(usual, usual.clone()) and not any(check(usual, other) or check(other, usual) for other in others)
 
 
-@cache
-def foreach(name: str) -> Callable[..., Any]:
-    """`torch._foreach_NAME`, or a loop over the tensors' method of that name."""
-    return _found("torch", f"_foreach_{name}") or partial(_looped, name)
+def _on_lists(name: str) -> Callable[..., Any]:
+    return _found("torch", f"_foreach_{name}", "torch's operations on lists") or partial(_looped, name)
 
 
 def _looped(name: str, tensors: list[Tensor], *args: Any, **options: Any) -> list[Tensor]:
@@ -73,9 +71,20 @@ def _looped(name: str, tensors: list[Tensor], *args: Any, **options: Any) -> lis
         own = [arg[place] if isinstance(arg, list) else arg for arg in args]
         if name.startswith("addc"):  # the methods take this by keyword alone
             return getattr(tensor, name)(*own[:2], value=own[2])
+        if name.startswith(("maximum", "minimum")):  # as methods, these take no number and none is in place
+            return getattr(tensor, name.replace("maximum", "clamp_min").replace("minimum", "clamp_max"))(*own)
         return getattr(tensor, name)(*own, **options)
 
     return [call(place, tensor) for place, tensor in enumerate(tensors)]
+
+
+_ARITHMETIC = ("add", "mul", "div", "addcmul", "addcdiv", "lerp", "maximum", "minimum", "clamp_min", "clamp_max")
+_FUNCTIONS = ("abs", "sqrt", "floor", "exp", "log", "tanh", "sign")
+FOREACH = {
+    name: _on_lists(name)
+    for name in ("copy_", "norm", *(name + suffix for name in (*_ARITHMETIC, *_FUNCTIONS) for suffix in ("", "_")))
+}
+"""`torch._foreach_NAME`, or a loop over the tensors' method of that name."""
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:
@@ -90,6 +99,19 @@ _IS_ZERO_TENSOR = getattr(Tensor, "_is_zerotensor", lambda _: False)
 def version_reader() -> Callable[[Tensor], int]:
     """Reads the count of a tensor's in-place changes. If there is none, only a replaced tensor is noticed."""
     return attrgetter("_version") if _found("torch", "Tensor._version") else lambda _: 0
+
+
+def sparse_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values as they are. The public way to them sorts them first."""
+    if _has_raw_parts():
+        return sparse._indices(), sparse._values()
+    sparse = sparse.coalesce()
+    return sparse.indices(), sparse.values()
+
+
+@cache
+def _has_raw_parts() -> bool:
+    return bool(_found("torch", "Tensor._indices") and _found("torch", "Tensor._values"))
 
 
 def library_path() -> str:
@@ -126,16 +148,31 @@ def mark_as_stepped(optimizer: Any) -> None:
 
 
 def after_backward(callback: Callable[[], None]) -> bool:
-    """Have the running backward pass call this at its end. False means that it cannot."""
-    if queue := _found("torch.autograd", "Variable._execution_engine.queue_callback"):
-        queue(callback)
-    return bool(queue)
+    """Have the running backward pass call this at its end, or drop it if it fails. False means that it cannot."""
+    queue, running_node = _backward_functions()
+    if queue and running_node:
+        queue(partial(_at_end, callback))
+    return bool(queue and running_node)
 
 
-def backward_number() -> int:
-    """Tells one backward pass from another, or is -1."""
-    current = _found("torch._C", "_current_graph_task_id")
-    return int(current()) if current else -1
+def _at_end(callback: Callable[[], None]) -> None:
+    _, running_node = _backward_functions()
+    if (node := running_node()) is None:
+        callback()
+        return
+    waiting = [callback]  # as under reentrant checkpointing, this pass ran within a node of another
+
+    def in_outer_pass(*_: Any) -> None:
+        if waiting:
+            after_backward(waiting.pop())
+
+    node.register_hook(in_outer_pass)
+
+
+@cache
+def _backward_functions() -> tuple[Any, Any]:
+    queue = _found("torch.autograd", "Variable._execution_engine.queue_callback")
+    return queue, _found("torch._C", "_current_autograd_node")
 
 
 def is_fsdp1_shard(param: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """One rank of test_distributed.py. Each check compares two gloo processes with one unsharded run."""
 
 import copy
+import gc
 import json
 import os
 import sys
@@ -12,14 +13,16 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from lamb import lamb
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from nesterov.torch import NAdam, step_in_backward
+from nesterov.rules import rule
+from nesterov.torch import NAdam, from_rule, step_in_backward
 
 OPTIONS = {"lr": 0.01, "eps": 1e-4, "max_grad_norm": 0.05, "ema_decay": 0.9}
 COMPACT = {"lr": 0.01, "eps": 1e-4, "state_dtype": torch.int8}
@@ -189,7 +192,61 @@ def compact_state_that_cannot_reshard_is_exported(folder):
     torch.testing.assert_close(whole(twin), whole(model), rtol=0, atol=2e-3)
 
 
+def rules_reduce_over_all_shards(_):
+    for chosen, options in ((lamb, {"max_grad_norm": 0.05}), (peaked, {"centre": lambda x: x - x.mean(0)})):
+        model, expected = sharded(network()), network()
+        optimizer = fit(model, from_rule(chosen)(model.parameters(), lr=0.01, **options))
+        fit(expected, from_rule(chosen)(expected.parameters(), lr=0.01, **options), split=False)
+        assert set(optimizer.paths().values()) == {"cpu"}
+        torch.testing.assert_close(whole(model), whole(expected), rtol=1e-4, atol=1e-5)
+
+
+@rule()
+def peaked(xp, weight, grad, state, t, *, centre, lr=0.1):
+    return lr * (xp.apply(centre, grad) + xp.mean(grad)) / (1 + xp.max(abs(grad)))
+
+
+def compact_state_saves_as_trainers_do(_):
+    for options in (StateDictOptions(full_state_dict=True), StateDictOptions(flatten_optimizer_state_dict=True)):
+        model, twin = sharded(network()), sharded(network())
+        optimizer, fresh = fit(model, NAdam(model.parameters(), **COMPACT)), NAdam(twin.parameters(), **COMPACT)
+        get_state_dict(model, optimizer, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+        weights, saved = get_state_dict(model, optimizer, options=options)
+        set_state_dict(twin, fresh, model_state_dict=weights, optim_state_dict=saved, options=options)
+        fit(twin, fresh, [3])
+        fit(model, optimizer, [3])
+        torch.testing.assert_close(whole(twin), whole(model), rtol=0, atol=0)
+
+
+def averages_are_whole_and_outlive_their_context(_):
+    expected, reference = unsharded(**OPTIONS)
+    averages = reference.averaged_state_dict(expected)
+    model = sharded(network())
+    optimizer = fit(model, NAdam(model.parameters(), **OPTIONS))
+    with optimizer.averaged_weights():
+        inside = model.state_dict()
+    for entries in (inside, optimizer.averaged_state_dict(model)):
+        torch.testing.assert_close({name: value.full_tensor() for name, value in entries.items()}, dict(averages))
+
+    model = nn.parallel.DistributedDataParallel(network())
+    partitioned = fit(model, ZeroRedundancyOptimizer(model.parameters(), NAdam, **OPTIONS))
+    torch.testing.assert_close(partitioned.optim.averaged_state_dict(model.module), averages)
+    torch.testing.assert_close(whole(model), whole(expected))
+
+
+def a_partition_is_recognised_however_it_was_built(_):
+    model = nn.parallel.DistributedDataParallel(network())
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), NAdam, **OPTIONS)
+    optimizer.optim = NAdam(optimizer.optim.param_groups, **OPTIONS)
+    gc.freeze()
+    assert_same_run(model, fit(model, optimizer).optim)
+
+
 CHECKS = [
+    rules_reduce_over_all_shards,
+    compact_state_saves_as_trainers_do,
+    averages_are_whole_and_outlive_their_context,
+    a_partition_is_recognised_however_it_was_built,
     ddp_with_bucket_views,
     zero_redundancy,
     zero_redundancy_resumes_compact_state,

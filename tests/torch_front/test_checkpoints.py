@@ -1,15 +1,19 @@
 """State dicts: to and from torch, through every storage mode, and when they are wrong."""
 
 import copy
+from collections import UserList
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from runs import assert_identical, assert_matches, params_of, snapshot, through_disk, train, weights
+from runs import assert_identical, assert_matches, params_of, set_gradients, snapshot, through_disk, train, weights
 from table import CASES, EACH_CLASS, EACH_STOCK_CLASS, MODES, STOCK, over
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import nesterov.torch
 from nesterov import schedules
 from nesterov.torch import NAG, SGD, Adam, Muon, NAdam, NAdamW
 
@@ -214,6 +218,128 @@ def test_a_checkpoint_keeps_the_routes_that_it_was_saved_with(routes):
     fresh = resumed(saved, Muon(copy.deepcopy(model), routes=routes))
     assert fresh.routes() == {"0.weight": "matrix", "1.weight": "nadamw"}
     assert_identical(snapshot(train(fresh, 2, start=1)), snapshot(train(saved, 2, start=1)))
+
+
+def is_plain(value):
+    if isinstance(value, tuple | list | dict):
+        return type(value) in (tuple, list, dict) and all(
+            map(is_plain, value.values() if type(value) is dict else value)
+        )
+    return type(value) in (int, float, bool, str, type(None), torch.Tensor, torch.nn.Parameter)
+
+
+@pytest.mark.parametrize("schedule", [schedules.warmup(), lambda t: 0.5], ids=["built-in", "custom"])
+@pytest.mark.parametrize("how", ["full_state_dict", "cpu_offload", "flatten_optimizer_state_dict"])
+def test_groups_and_state_hold_only_what_every_tool_takes(how, schedule):
+    def build(model):
+        return NAdam(model.parameters(), state_dtype=torch.int8, momentum_schedule=schedule, ema_decay=0.9)
+
+    model, options = torch.nn.Conv2d(32, 32, 3).to(memory_format=torch.channels_last), StateDictOptions(**{how: True})
+    saved = train(build(model), 2)
+    assert is_plain([saved.param_groups, saved.defaults, [*saved.state.values()], saved.state_dict()])
+    (twin := copy.deepcopy(model)).zero_grad()
+    checkpoint = through_disk(get_optimizer_state_dict(model, saved, options=options))
+    set_optimizer_state_dict(twin, fresh := build(twin), checkpoint, options=options if how.startswith("fl") else None)
+    assert_identical(snapshot(train(fresh, 1, start=2)), snapshot(train(saved, 1, start=2)))
+
+
+@pytest.mark.parametrize("betas", [UserList([0.8, 0.9]), np.array([0.8, 0.9])], ids=["like Hydra's", "array"])
+@pytest.mark.parametrize("kind", [Adam, NAdam])
+def test_any_sequence_serves_as_betas(kind, betas):
+    optimizer = train(kind([{"params": weights(), "betas": betas}], betas=betas), 1)
+    expected = snapshot(train(kind(weights(), betas=(0.8, 0.9)), 2))
+    assert_identical(snapshot(train(resumed(optimizer, optimizer), 1, start=1)), expected)
+
+
+@pytest.mark.parametrize("choice", [{"variant": "paper"}, {"momentum_schedule": schedules.constant(0.9)}], ids=str)
+@pytest.mark.parametrize("name", ["Adam", "NAdam"])
+def test_torchs_checkpoint_does_not_undo_the_users_choice(name, choice):
+    theirs, kind = train(getattr(torch.optim, name)(weights()), 3), getattr(nesterov.torch, name)
+    ours, unbroken = resumed(theirs, kind(copies(theirs), **choice)), train(kind(weights(), **choice), 3)
+    assert {key: ours.param_groups[0][key] for key in choice} == {key: unbroken.param_groups[0][key] for key in choice}
+    if "variant" in choice or name == "Adam":  # the moments mean the same, so the next step is the variant's own
+        for param, source in zip(params_of(unbroken), params_of(ours), strict=True):
+            param.data.copy_(source)
+        torch.testing.assert_close(params_of(train(ours, 1, start=3)), params_of(train(unbroken, 1, start=3)))
+
+
+def test_torchs_momentum_is_refused_by_a_variant_that_would_misread_it():
+    with pytest.raises(ValueError, match="variant 'keras' would misread"):
+        resumed(train(torch.optim.SGD(weights(), momentum=0.9), 1), SGD(weights(), momentum=0.9, variant="keras"))
+
+
+def test_the_order_of_loading_float32_weights_and_a_checkpoint_does_not_matter():
+    source, results = torch.nn.Linear(5, 5), []
+    stock = train(torch.optim.NAdam(source.parameters()), 2)
+    for order in (1, -1):
+        optimizer = NAdam((model := torch.nn.Linear(5, 5).bfloat16()).parameters(), weight_correction=True)
+        loads = [
+            partial(optimizer.load_float32_weights, model, source.state_dict()),
+            partial(resumed, stock, optimizer),
+        ]
+        for load in loads[::order]:
+            load()
+        torch.testing.assert_close(optimizer.float32_weights(model), dict(source.state_dict()), rtol=2**-16, atol=0)
+        results.append(snapshot(train(optimizer, 1)))
+    assert_identical(*results)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_named_parameters_find_their_state_in_any_order(grouped):
+    def build(named):
+        return Adam([{"params": [pair], "lr": 0.1 * len(pair[0])} for pair in named] if grouped else named)
+
+    named = [*zip(["a", "bb", "ccc"], weights([(3,)] * 3), strict=True)]
+    saved, twins = train(build(named), 2), dict(copy.deepcopy(named)[::-1])
+    fresh = resumed(saved, build([*twins.items()]))
+    for optimizer, params in ((saved, dict(named)), (fresh, twins)):
+        set_gradients([params[name] for name, _ in named], 3)
+        optimizer.step()
+    assert_identical(twins, dict(named))
+
+
+def test_keys_that_json_turned_into_strings_are_found_and_unknown_ones_are_refused():
+    saved = train(Adam(weights()), 2)
+    checkpoint, fresh = saved.state_dict(), Adam(copies(saved))
+    fresh.load_state_dict({**checkpoint, "state": {str(key): held for key, held in checkpoint["state"].items()}})
+    assert_identical(snapshot(fresh), snapshot(saved))
+    with pytest.raises(ValueError, match="state for 'p0', which none of its groups lists"):
+        fresh.load_state_dict({**checkpoint, "state": {f"p{key}": held for key, held in checkpoint["state"].items()}})
+
+
+def test_saving_neither_changes_nor_moves_live_state():
+    optimizer = train(Adam(params := weights(LARGE)), 1)
+    for held in optimizer.state.values():  # offloaded, to a device that every machine has
+        held.update(exp_avg=held["exp_avg"].to("meta"), exp_avg_sq=held["exp_avg_sq"].to("meta"))
+    optimizer.param_groups[0].update(state_dtype=torch.bfloat16, amsgrad=True)
+    before = dict(optimizer.state[params[0]])
+    saved = optimizer.state_dict()["state"][0]
+    assert (saved["exp_avg"].is_meta, saved["exp_avg"].dtype, "max_exp_avg_sq" in saved) == (True, torch.bfloat16, True)
+    assert {name: id(value) for name, value in optimizer.state[params[0]].items()} == {
+        name: id(value) for name, value in before.items()
+    }
+
+
+class LargestAllocation(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if torch.is_tensor(result) and not function.is_view and not function._schema.is_mutable:
+            self.sizes.append(result.nbytes)
+        return result
+
+
+@pytest.mark.parametrize(("source", "target"), [(None, torch.int8), (torch.int8, torch.float32)], ids=str)
+def test_converting_a_large_tensor_allocates_the_new_state_and_little_more(source, target):
+    saved = train(Adam(weights([(1500, 2000)], torch.float32), state_dtype=source), 1)
+    checkpoint, fresh = saved.state_dict(), Adam(copies(saved))
+    checkpoint["param_groups"][0]["state_dtype"] = target
+    with LargestAllocation() as allocations:
+        fresh.load_state_dict(checkpoint)
+    assert [size for size in allocations.sizes if size > 2**21] == [3_000_000 * target.itemsize] * 2
 
 
 def test_numpy_scalars_from_a_sweep_are_stored_as_plain_numbers():

@@ -1,6 +1,7 @@
 """DDP, ZeroRedundancyOptimizer, FSDP2 and distributed checkpoints, on two real processes."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -19,7 +20,10 @@ pytestmark = pytest.mark.xdist_group("distributed")
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    ranks = [subprocess.Popen([sys.executable, checks.__file__, str(rank), folder]) for rank in range(2)]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    ranks = [
+        subprocess.Popen([sys.executable, checks.__file__, str(rank), folder], env=environment) for rank in range(2)
+    ]
     try:
         assert [process.wait(400) for process in ranks] == [0, 0]
     finally:

@@ -249,3 +249,17 @@ def test_the_example_leaves_the_saddle_that_stalls_momentum():
     final = {name: example["descend"](build)[-1] for name, build in example["OPTIMIZERS"].items()}
     for name, loss in final.items():
         assert loss == pytest.approx(0 if name.startswith("EGD") else example["SADDLE_LOSS"], abs=1e-5), name
+
+
+def test_an_unused_parameter_leaves_attention_fused_until_it_comes_into_use():
+    used, late = (torch.randn(1, 1, 4, 8, requires_grad=True) for _ in range(2))
+    optimizer, fused = EGD([used, late], probe_every=100), []
+
+    def loss(*inputs):
+        fused.append(torch.backends.cuda.flash_sdp_enabled())
+        return sum(torch.nn.functional.scaled_dot_product_attention(x, x, x).square().sum() for x in inputs)
+
+    for inputs in [(used,)] * 3 + [(used, late)] * 2:
+        optimizer.step(lambda inputs=inputs: loss(*inputs))
+    assert fused == [False, True, True, True, False, True]
+    assert optimizer.state[late]["probes"] == 10

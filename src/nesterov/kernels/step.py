@@ -6,16 +6,20 @@ from typing import Any
 from nesterov.rules import Array, Moment
 from nesterov.rules.language import Declaration
 
-from . import storage, subnormals
+from . import storage
 from .dither import dither
-from .graph import FLUSH, GRAD_FACTOR, PROCEED, SQUARES
-from .nodes import ITEM_SIZES, Scope, node
+from .graph import FLUSH, GRAD_FACTOR, PROCEED, SQUARES, WORKSPACE
+from .nodes import ITEM_SIZES, Operand, Scope, node
 from .storage import Stored
+from .subnormals import Margin
 from .tracing import Formula, Update, trace
 from .values import Value, astype, constant, isnan, operation, where
 
 HUGE_SCALE = 2.0**-600
 """The last of `SQUARES` is that of float64 gradients whose squares would overflow, each times this."""
+
+TOUCHED = Operand("is touched", "uint8", Scope.ELEMENT)
+"""Where this is 0, an element and its moments keep their values."""
 
 _AFTER_THE_FIRST = 2  # t, where no count is kept
 
@@ -41,14 +45,17 @@ class Step:
         grad = -grad if self.maximize else grad
         t, update = _traced(self.formula, stored, weight, grad)
         old = {name: _read(stored, weight, name, declared) for name, declared in update.touched.items()}
-        new[FLUSH] = subnormals.may_flush(update.roots(), [x.node for x in (weight, grad, *old.values())])
+        margin = Margin.of(update.roots(), [x.node for x in (weight, grad, *old.values())])
+        new[FLUSH] = margin.may_flush()
 
+        if TOUCHED.name in stored:
+            update = _masked(update, stored[TOUCHED.name] != 0, old)
         moments = {}
         for name, value in update.assigned.items():
             if not isinstance(declared := update.touched[name], Moment):
                 new[name] = value
             elif ITEM_SIZES[stored[name].dtype] >= 4 or not self.stochastic:  # random rounding reaches zero by itself
-                moments[name] = subnormals.settling(value, old[name], grad, declared.signed)
+                moments[name] = margin.settling(value, old[name], grad, declared.signed)
             else:
                 moments[name] = value
         weight = weight - update.change
@@ -66,13 +73,20 @@ def _traced(formula: Formula, stored: Stored, weight: Value, grad: Value) -> tup
     )  # fmt: skip
 
 
+def _masked(update: Update, is_touched: Value, old: dict[str, Value]) -> Update:
+    kept = {
+        name: where(is_touched, new, old[name]) if new.node.varies else new for name, new in update.assigned.items()
+    }
+    return update._replace(change=where(is_touched, update.change, 0), assigned=kept)
+
+
 def _read(stored: Stored, weight: Value, name: str, declared: Declaration) -> Any:
     return storage.read_moment(name, stored, weight.dtype) if isinstance(declared, Moment) else stored[name]
 
 
 def _is_narrow(stored: Stored) -> bool:
-    arrays = [value for name, value in stored.items() if value.node.scope == Scope.ELEMENT and name != "grad"]
-    return any(ITEM_SIZES[array.dtype] < 4 for array in arrays)
+    written = [value for name, value in stored.items() if name not in ("grad", TOUCHED.name, WORKSPACE)]
+    return any(value.node.scope == Scope.ELEMENT and ITEM_SIZES[value.dtype] < 4 for value in written)
 
 
 def _squares(grad: Value) -> list[Value]:

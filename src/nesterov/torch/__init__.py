@@ -5,7 +5,7 @@ from nesterov._extras import requiring
 with requiring("torch"):
     import torch  # noqa: F401
 
-from ._adam import Adam, Adamax, AdamW
+from ._adam import Adam, Adamax, AdamW, SparseAdam
 from ._backward import step_in_backward
 from ._egd import EGD
 from ._engine.backends import use_kernels
@@ -29,6 +29,7 @@ __all__ = [
     "NAdamW",
     "NAdamax",
     "RMSprop",
+    "SparseAdam",
     "from_rule",
     "step_in_backward",
     "use_kernels",

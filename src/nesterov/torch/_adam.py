@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from nesterov.rules import adaptive
+from nesterov.rules import Rule, adaptive
 
-from ._engine.recipe import Group
-from ._groups import Extras
+from ._engine.recipe import Group, Sparse
+from ._groups import Extras, Traits
 from ._optimizer import FusedOptimizer
 
 
@@ -103,6 +103,44 @@ class AdamW(Adam, torch.optim.AdamW):
             params, lr, betas, eps, weight_decay, amsgrad, foreach=foreach, maximize=maximize,
             capturable=capturable, differentiable=differentiable, fused=fused, **self._fixed_options, **extras,
         )  # fmt: skip
+
+
+class SparseAdam(TwoMomentOptimizer, torch.optim.SparseAdam):
+    """Adam on just the rows that a sparse gradient names, in place of `torch.optim.SparseAdam`.
+
+    It is `Adam(variant="keras", lazy=True)`, which also takes dense gradients. `FusedOptimizer` has the keywords
+    for storage, clipping and averaging.
+
+    Examples:
+        >>> table = torch.nn.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False, sparse=True)
+        >>> table(torch.tensor([1])).sum().backward()
+        >>> SparseAdam(table.parameters(), lr=0.5).step()
+        >>> table.weight.detach().round(decimals=4).flatten()
+        tensor([ 0.0000, -0.5000,  0.0000])
+    """
+
+    _rule = adaptive.adam
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+        **extras: Unpack[Extras],
+    ) -> None:
+        if "variant" in extras or "lazy" in extras:
+            raise TypeError("SparseAdam is always lazy and has one variant; Adam takes variant= and lazy=")
+        torch.optim.SparseAdam.__init__(self, params, lr, betas, eps, maximize)
+        self._adopt(extras)
+
+    def _rule_for(self, group: Group) -> tuple[Rule, dict[str, Any]]:
+        rule, keywords = super()._rule_for(group)
+        return rule, keywords | {"variant": "keras"}
+
+    def _traits(self, group: Group) -> Traits:
+        return Traits(step_dtype="float64", sparse=Sparse.LAZY, takes_dense=False)
 
 
 class Adamax(TwoMomentOptimizer, torch.optim.Adamax):

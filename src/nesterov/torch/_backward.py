@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import is_
@@ -23,6 +23,15 @@ _BUCKET_BYTES = 2**21
 _hooked = WeakIdKeyDictionary()  # a weak reference to the `BackwardSteps` of each parameter
 
 
+class _Backward:
+    """One backward pass. Only its callback holds it, so one that fails leaves nothing behind."""
+
+    def __init__(self) -> None:
+        self.waiting: list[Tensor] = []
+        self.waiting_bytes = 0
+        self.stepped: set[int] = set()
+
+
 class BackwardSteps:
     """The hooks that `step_in_backward` installed. `remove()`, or leaving a `with` block, takes them off."""
 
@@ -30,8 +39,7 @@ class BackwardSteps:
         self._optimizer, self._is_paused, self._lock = optimizer, False, threading.RLock()
         self._listed = _params_of(optimizer)
         self._positions = {id(param): position for position, param in enumerate(self._listed)}
-        self._waiting: list[Tensor] = []
-        self._waiting_bytes, self._backward = 0, -1
+        self._running: Callable[[], _Backward | None] = _none
         self._has_held_back = False
         trained = [param for param in self._listed if param.requires_grad]
         for earlier in {_hooked[param]() for param in trained if param in _hooked} | {optimizer._backward_steps}:
@@ -48,15 +56,22 @@ class BackwardSteps:
             self._has_held_back = True
             return
         with self._lock:  # each device has a thread of its own
-            if (backward := _torch_compat.backward_number()) != self._backward or backward < 0:
-                self._begin(backward)
-            self._waiting.append(param)
-            self._waiting_bytes += param.nbytes
-            if self._waiting_bytes >= _BUCKET_BYTES or self._backward < 0:
-                self._step()
+            backward, has_end = self._running(), True
+            if backward is None:
+                self._check()
+                has_end = _torch_compat.after_backward(partial(self._end, backward := _Backward()))
+                self._running = weakref.ref(backward)
+            if id(param) in backward.stepped:
+                raise RuntimeError(
+                    "a parameter got a second gradient after it was stepped in this backward pass, as a shared layer "
+                    "does under reentrant checkpointing; use use_reentrant=False"
+                )
+            backward.waiting.append(param)
+            backward.waiting_bytes += param.nbytes
+            if backward.waiting_bytes >= _BUCKET_BYTES or not has_end:
+                self._step(backward)
 
-    def _begin(self, backward: int) -> None:
-        """The first gradient of a backward pass has arrived."""
+    def _check(self) -> None:
         optimizer = self._optimizer
         if optimizer._showing_average:
             raise RuntimeError("backward() inside averaged_weights() would step the average, then discard it")
@@ -67,16 +82,17 @@ class BackwardSteps:
             if not self._hooked_ids.issuperset(map(id, listed)):
                 raise RuntimeError("a parameter was added after step_in_backward; call it again")
             self._listed, self._positions = listed, {id(param): position for position, param in enumerate(listed)}
-        self._backward = backward if backward >= 0 and _torch_compat.after_backward(self._end) else -1
 
-    def _end(self) -> None:
+    def _end(self, backward: _Backward) -> None:
         with self._lock:
+            self._running = _none
             if self._has_held_back:  # a parameter may have had a gradient only while the steps were paused
-                self._waiting, self._has_held_back = [*self._listed], False
-            self._step()
+                backward.waiting, self._has_held_back = [*self._listed], False
+            self._step(backward)
 
-    def _step(self) -> None:
-        waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
+    def _step(self, backward: _Backward) -> None:
+        waiting, backward.waiting, backward.waiting_bytes = backward.waiting, [], 0
+        backward.stepped.update(map(id, waiting))
         ready = [param for param in waiting if param.grad is not None and id(param) in self._positions]
         if ready:
             grads: list[Any] = [None] * len(self._listed)
@@ -105,6 +121,10 @@ class BackwardSteps:
 
     def __exit__(self, *_: object) -> None:
         self.remove()
+
+
+def _none() -> None:
+    return None
 
 
 def _params_of(optimizer: FusedOptimizer) -> list[Tensor]:

@@ -1,19 +1,29 @@
 """How an optimizer's groups turn into recipes for the engine. A class adapts its rule to torch's keys here."""
 
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from nesterov.kernels.buffers import Counting
 from nesterov.kernels.tracing import Formula, split
 from nesterov.rules import Rule
 
 from ._engine.engine import common_limit
 from ._engine.recipe import EMA_DECAY, Group, Reading, Recipe
-from ._groups import EXTRAS, PLAIN_TYPES, RULE_EXTRAS, Functions, check_extras, check_numbers, recipe_for, switches_of
+from ._groups import (
+    EXTRAS,
+    PLAIN_TYPES,
+    RULE_EXTRAS,
+    Functions,
+    Traits,
+    check_extras,
+    check_numbers,
+    recipe_for,
+    switches_of,
+)
+
+_USUAL = Traits()
 
 
 class RuleOptimizer(Optimizer):
@@ -22,7 +32,6 @@ class RuleOptimizer(Optimizer):
     _fixed_options: ClassVar[Group] = {}
     _required_keys: ClassVar[tuple[str, ...]] = ("lr",)
     _follows_torch: ClassVar[bool] = True  # torch decides which numbers are valid, and that `step` is a float32
-    _traits: ClassVar[dict[str, bool]] = {}  # fields of `Recipe`
     _chooses_groups: ClassVar[bool] = False  # the class made them, so a checkpoint's may take their place
 
     _is_constructed = False
@@ -35,8 +44,8 @@ class RuleOptimizer(Optimizer):
         known = self.defaults
         return self._rule, {k: group[k] for k in self._rule.keywords if k in group and (k in known or k in RULE_EXTRAS)}
 
-    def _counting(self, group: Group) -> Counting:
-        return Counting.ALWAYS
+    def _traits(self, group: Group) -> Traits:
+        return _USUAL
 
     def _check_group(self, group: Group) -> None:
         """Raise for what the rule's own checks cannot see."""
@@ -77,32 +86,25 @@ class RuleOptimizer(Optimizer):
     def _read(self, group: Group) -> Reading:
         if not PLAIN_TYPES.issuperset(map(type, group.values())):
             self._functions.make_plain(group, self.defaults | EXTRAS)
-        rule, keywords = self._keywords(group)
         try:
-            formula, numbers, functions = split(rule, keywords)
+            formula, numbers, functions = split(*self._keywords(group))
             if (ema_decay := group.get("ema_decay")) is not None:
                 numbers.append(ema_decay)
-            is_simple = {*map(type, numbers)} <= {float, int}
-            numbers, tensors = (
-                (numbers, {}) if is_simple else _parted(formula, numbers, bool(group.get("differentiable")))
-            )
-            numbers = [*map(float, numbers)]
-            key = formula, switches_of(group), tuple(map(_identity, functions.values())), *tensors
+            are_floats = {*map(type, numbers)} <= {float, int}
+            numbers, tensors = (numbers, {}) if are_floats else _parted(formula, numbers, group)
+            traits = self._traits(group)
+            key = formula, traits, switches_of(group), *map(_identity, functions.values()), *tensors
             recipe = self._recipes.get(key)
         except (TypeError, ValueError):
             self._check(group)  # it names the cause
             raise
         if recipe is None:
             self._check(group)
-            recipe = self._recipes[key] = self._recipe(group, formula, functions, frozenset(tensors))
+            recipe = self._recipes[key] = recipe_for(group, formula, functions, traits, self._follows_torch, tensors)
         check_numbers(group)
-        can_change = not is_simple or any(type(group.get(key)) is list for key in self.defaults)
-        return Reading(recipe, tuple(numbers), tensors, group.get("max_grad_norm"), None if can_change else {**group})
-
-    def _recipe(self, group: Group, formula: Formula, functions: Mapping[str, Any], tensors: frozenset[str]) -> Recipe:
-        is_as_in_torch = self._follows_torch and group.get("momentum_schedule") is None
-        counts = {"counting": self._counting(group), "step_dtype": "float32" if is_as_in_torch else "float64"}
-        return recipe_for(group, formula, functions, counts, tensor_settings=tensors, **self._traits)
+        can_change = not are_floats or any(type(group.get(key)) is list for key in self.defaults)
+        copy = None if can_change else {**group}
+        return Reading(recipe, tuple(map(float, numbers)), tensors, group.get("max_grad_norm"), copy)
 
     def _recipes_of(self, groups: list[Group]) -> dict[Tensor, Recipe]:
         return {param: recipe for group in groups for recipe in [self._read(group).recipe] for param in group["params"]}
@@ -134,11 +136,11 @@ def _identity(function: Any) -> Any:
     return function if function.__hash__ else id(function)
 
 
-def _parted(formula: Formula, numbers: list[Any], differentiable: bool) -> tuple[list[Any], dict[str, Tensor]]:
+def _parted(formula: Formula, numbers: list[Any], group: Group) -> tuple[list[Any], dict[str, Tensor]]:
     """The settings that can be read as numbers, and those that would then wait for a device or lose a derivative."""
     readable, tensors = [], {}
     for operand, x in zip([*formula.settings(), EMA_DECAY], numbers, strict=False):
-        if isinstance(x, Tensor) and (not x.is_cpu or (differentiable and x.requires_grad)):
+        if isinstance(x, Tensor) and (not x.is_cpu or (group.get("differentiable") and x.requires_grad)):
             tensors[operand.name] = x.reshape(())
         else:
             readable.append(x.item() if isinstance(x, Tensor) else x)

@@ -92,6 +92,8 @@ class EGD(FusedOptimizer):
         return rule, keywords | {"momentum": group["momentum"] or None}
 
     def _check_group(self, group: Group) -> None:
+        if group.get("lazy"):
+            raise ValueError("EGD cannot be lazy, since it does not support sparse gradients")
         for name, least in (("probe_every", 1), ("initial_probes", 1), ("seed", 0)):
             if not isinstance(group[name], int) or group[name] < least:
                 raise ValueError(f"{name} must be an integer of at least {least}, not {group[name]!r}")

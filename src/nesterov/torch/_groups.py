@@ -1,18 +1,18 @@
 """The keywords that every optimizer adds to torch's, and the plain data in which a group holds its settings."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from itertools import count
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 import torch
 
-from nesterov.kernels.buffers import Buffers
+from nesterov.kernels.buffers import Buffers, Counting
 from nesterov.kernels.step import Step, average_only
-from nesterov.kernels.tracing import Formula
+from nesterov.kernels.tracing import Formula, outline
 from nesterov.schedules import Schedule
 
-from ._engine.recipe import Group, Idle, Recipe
+from ._engine.recipe import Group, Idle, Recipe, Sparse
 from ._engine.state import AVERAGE
 
 
@@ -26,6 +26,7 @@ class Extras(TypedDict, total=False):
     weight_correction: bool
     max_grad_norm: float | None
     ema_decay: float | None
+    lazy: bool
 
 
 RULE_EXTRAS: Group = {"variant": None, "momentum_schedule": None}
@@ -35,11 +36,21 @@ STAGE_EXTRAS: Group = {
     "weight_correction": False,
     "max_grad_norm": None,
     "ema_decay": None,
+    "lazy": False,
 }
 EXTRAS = RULE_EXTRAS | STAGE_EXTRAS
 """A group holds only the extras that differ from these, so by default it has exactly torch's keys."""
 
-_SWITCHES = ("maximize", "differentiable", "capturable", "fused", "rounding", "state_dtype", "weight_correction")
+_SWITCHES = (
+    "maximize",
+    "differentiable",
+    "capturable",
+    "fused",
+    "rounding",
+    "state_dtype",
+    "weight_correction",
+    "lazy",
+)
 _AVERAGING = Idle(average_only, lambda param, held: param.requires_grad or AVERAGE[0] in held, (*AVERAGE, "correction"))
 
 
@@ -54,8 +65,9 @@ def check_extras(group: Group) -> None:
         raise ValueError(f"rounding must be 'stochastic' or 'nearest', not {extras['rounding']!r}")
     if not isinstance(extras["state_dtype"], str | None):
         raise TypeError(f"state_dtype must be a torch.dtype or its name, such as 'int8', not {extras['state_dtype']!r}")
-    if not isinstance(extras["weight_correction"], int):
-        raise TypeError(f"weight_correction must be True or False, not {extras['weight_correction']!r}")
+    for name in ("weight_correction", "lazy"):
+        if not isinstance(extras[name], int):
+            raise TypeError(f"{name} must be True or False, not {extras[name]!r}")
     for name in ("max_grad_norm", "ema_decay"):
         if not isinstance(extras[name], int | float | torch.Tensor | None) or isinstance(extras[name], bool):
             raise TypeError(f"{name} must be a number or None, not {extras[name]!r}")
@@ -72,23 +84,44 @@ def check_numbers(group: Group) -> None:
         raise ValueError(f"ema_decay must lie in [0, 1], not {decay}")
 
 
+class Traits(NamedTuple):
+    """The habits of a class of torch's that are no part of its rule. `Buffers` and `Recipe` describe them."""
+
+    counting: Counting = Counting.ALWAYS
+    step_dtype: str = "float32"
+    sparse: Sparse = Sparse.REFUSED
+    takes_dense: bool = True
+    restarts_repeats: bool = False
+
+
 def recipe_for(
-    group: Group, formula: Formula, functions: Mapping[str, Any], counts: dict[str, Any], **more: Any
+    group: Group,
+    formula: Formula,
+    functions: Mapping[str, Any],
+    traits: Traits,
+    follows_torch: bool,
+    tensors: Iterable[str],
 ) -> Recipe:
-    """`counts` says how `Buffers` keeps the step."""
+    if group.get("lazy") and not outline(formula).is_elementwise:
+        raise ValueError(
+            f"lazy=True needs a rule that takes each element alone, which {formula.rule.__name__} does not"
+        )
     differentiable, averaged = bool(group.get("differentiable")), group.get("ema_decay") is not None
     stochastic = group.get("rounding", "stochastic") == "stochastic" and not differentiable
+    step_dtype = traits.step_dtype if follows_torch and group.get("momentum_schedule") is None else "float64"
+    storage = group.get("state_dtype"), stochastic, bool(group.get("weight_correction")), averaged
     return Recipe(
         Step(formula, bool(group.get("maximize")), stochastic, measures_norm=group.get("max_grad_norm") is not None),
         _AVERAGING if averaged else None,
         formula,
-        Buffers(
-            formula, group.get("state_dtype"), stochastic, bool(group.get("weight_correction")), averaged, **counts
-        ),
+        Buffers(formula, *storage, traits.counting, step_dtype),
         functions,
-        differentiable=differentiable,
-        capturable=group.get("capturable"),
-        **more,
+        frozenset(tensors),
+        differentiable,
+        group.get("capturable"),
+        Sparse.LAZY if group.get("lazy") else traits.sparse,
+        traits.takes_dense,
+        traits.restarts_repeats,
     )
 
 

@@ -55,6 +55,7 @@ class FusedOptimizer(RuleOptimizer):
         weight_correction: Keep 8 more bits of each bfloat16 weight.
         max_grad_norm: Clip the gradients' global norm, and skip any step whose norm is not finite.
         ema_decay: Keep a moving average of the weights.
+        lazy: Given a sparse gradient, update only the rows that it names.
     """
 
     _showing_average = False
@@ -116,10 +117,13 @@ class FusedOptimizer(RuleOptimizer):
     def _update(self, **how: Any) -> None:
         if not self._partition:
             self._look_for_wrapper()
+        is_scaled = "found_inf" in self.__dict__  # GradScaler sets this for the length of a step
+        if is_scaled and self._backward_steps is not None:
+            raise RuntimeError("GradScaler cannot be used with step_in_backward, which has stepped on scaled gradients")
         if self.param_groups:
             self._engine.step(
                 self.param_groups, self.state, self._read, gate=self._open_gate,
-                is_scaled="found_inf" in self.__dict__,  # GradScaler sets this for the length of a step
+                is_scaled=is_scaled,
                 with_idle=self._backward_steps is None, **how,
             )  # fmt: skip
 

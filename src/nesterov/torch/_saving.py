@@ -69,7 +69,7 @@ def to_stock(optimizer: RuleOptimizer, saved: dict[str, Any]) -> dict[str, Any]:
             for name in moments:
                 stock |= converted(param, held, name, dtype, held[name].device)
             if "step" in stock and torch.get_default_dtype() != torch.float64:
-                stock["step"] = stock["step"].float()
+                stock["step"] = stock["step"].to(getattr(torch, optimizer._traits(group).step_dtype))
             states[key] = optimizer._stock_state(group, stock)
     ours = {*STAGE_EXTRAS, FORMAT_KEY, SKIPPED_KEY}
     groups = [{k: v for k, v in group.items() if k not in ours} for group in saved["param_groups"]]

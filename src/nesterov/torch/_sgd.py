@@ -15,8 +15,8 @@ from nesterov.rules import Rule
 from nesterov.rules.momentum import look_ahead, nag, sgd
 
 from ._engine.engine import Engine
-from ._engine.recipe import Group, Idle, Reading, Recipe
-from ._groups import Extras
+from ._engine.recipe import Group, Idle, Reading, Recipe, Sparse
+from ._groups import Extras, Traits
 from ._optimizer import FusedOptimizer
 from ._weights import restoring
 
@@ -69,7 +69,6 @@ class SGD(BufferedOptimizer, torch.optim.SGD):
     _rule = sgd
     _required_keys = ("lr", "momentum", "dampening")
     _variants_like_torch = ("torch", "optax")
-    _traits: ClassVar[dict[str, bool]] = {"takes_sparse": True, "restarts_repeats": True}
 
     def __init__(
         self,
@@ -100,10 +99,15 @@ class SGD(BufferedOptimizer, torch.optim.SGD):
             keywords[name] = keywords[name] or None
         return rule, keywords
 
-    def _counting(self, group: Group) -> Counting:
+    def _traits(self, group: Group) -> Traits:
         may_skip = group.get("max_grad_norm") is not None or group.get("fused")
         dampens = group["dampening"] and group["momentum"] and group.get("momentum_schedule") is None
-        return Counting.UNTIL_BEGUN if dampens and not may_skip else Counting.IF_READ
+        decays = isinstance(group["weight_decay"], Tensor) or group["weight_decay"]
+        return Traits(
+            Counting.UNTIL_BEGUN if dampens and not may_skip else Counting.IF_READ,
+            sparse=Sparse.AS_ZEROS if decays else Sparse.AT_REST,
+            restarts_repeats=True,
+        )
 
 
 class NAG(SGD):

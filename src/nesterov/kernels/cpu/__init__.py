@@ -1,7 +1,7 @@
 """The CPU back end: a graph as SIMD code, compiled by LLVM and run on several threads."""
 
-from .batch import CpuBatch
+from .batch import CpuBatch, ScatteredBatch
 from .compiler import supports_float16
 from .threads import PYTHON_TEAM, Team, openmp_team
 
-__all__ = ["PYTHON_TEAM", "CpuBatch", "Team", "openmp_team", "supports_float16"]
+__all__ = ["PYTHON_TEAM", "CpuBatch", "ScatteredBatch", "Team", "openmp_team", "supports_float16"]

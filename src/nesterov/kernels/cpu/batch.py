@@ -1,5 +1,6 @@
 """A graph's compiled passes, bound to tensors in this process's memory."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -9,40 +10,47 @@ from numpy.typing import NDArray
 
 from ..batch import Batch
 from ..graph import Graph, Pass, Reduction
-from ..table import CHUNK, chunks_of
+from ..nodes import Operand
+from ..table import CHUNK, LENGTH, chunks_of
 from .compiler import Kernel, compiled
 from .loops import SHARE_CELLS, Job
+from .scattered import PIECES_IN_CHUNK
 from .threads import Team, run_on_python_threads
 
 _REDUCERS = {"sum": np.add, "max": np.maximum}
 
 
 class CpuBatch(Batch):
+    _carried: tuple[Operand, ...] = ()
+
     def __init__(self, graph: Graph, lengths: Sequence[int], groups: Sequence[int], team: Team, threads: int) -> None:
         super().__init__(graph, lengths, groups)
-        self.is_native = threads == 1 or bool(team.parallel)
-        self._chunks, shares = _divided(self.table.lengths, threads)
-        self._shares = shares.copy()  # it has the cursors
-        kernels = {each: compiled(graph.operands, each) for each in graph.all_passes}
-        self._coefficients = np.empty(len(lengths) * max(kernel.row_length for kernel in kernels.values()), np.int64)
-        fields = {
-            **{Job.COLUMNS: len(lengths), Job.THREADS: threads, Job.TICKET: 0},
-            **{Job.TABLE: _address(self.table.cells), Job.COEFFICIENTS: _address(self._coefficients)},
-            **{Job.CHUNKS: _address(self._chunks), Job.SHARES: _address(self._shares)},
-            **{Job.PARALLEL: team.parallel, Job.THREAD_NUMBER: team.thread_number},
-        }
-        self._job = np.array([fields[field] for field in Job], np.int64)
-        job = _address(self._job)
-        self._launchers = {
-            each: partial(kernel.run, job) if self.is_native else partial(_run_from_python, kernel, job, threads)
-            for each, kernel in kernels.items()
-        }
+        self.is_native, self._team = threads == 1 or bool(team.parallel), team
+        self._kernels = {each: compiled(graph.operands, each, self._carried) for each in graph.all_passes}
+        self._coefficients = np.empty(len(lengths) * max(k.row_length for k in self._kernels.values()), np.int64)
+        self._job = array("q", bytes(8 * len(Job)))
+        self._job[Job.TABLE], self._job[Job.COLUMNS] = _address(self.table.cells), len(lengths)
+        self._job[Job.COEFFICIENTS] = _address(self._coefficients)
+        self._job[Job.PARALLEL], self._job[Job.THREAD_NUMBER] = team
+        self._share_out(*_divided(self.table.lengths, threads))
+        self._launchers = {each: self._launcher(kernel) for each, kernel in self._kernels.items()}
+
+    def _share_out(self, chunks: NDArray[np.int64], shares: NDArray[np.int64]) -> None:
+        self._chunks, self._shares = chunks, shares.copy()  # it has the cursors
+        self._job[Job.CHUNKS], self._job[Job.SHARES] = _address(self._chunks), _address(self._shares)
+        self._job[Job.THREADS] = len(shares)
+
+    def _launcher(self, kernel: Kernel) -> Callable[[], object]:
+        job, threads = self._job.buffer_info()[0], len(self._shares)
+        if threads == 1 or self._team.parallel:
+            return partial(kernel.run, job)
+        return partial(_run_from_python, kernel, job, threads)
 
     def launcher(self, one_pass: Pass) -> Callable[[], object]:
         return self._launchers[one_pass]
 
     def _zeros(self, count: int) -> tuple[Any, int]:
-        return (array := np.zeros(count)), _address(array)
+        return (zeros := np.zeros(count)), _address(zeros)
 
     def _finish(self, reduction: Reduction) -> Any:
         parts, total = self.scratch[reduction.parts], self.scratch[reduction.total]
@@ -50,8 +58,26 @@ class CpuBatch(Batch):
             return _REDUCERS[reduction.op].reduceat(parts, chunks_of(self.table.lengths).firsts, out=total)
 
 
-def _address(array: NDArray[Any]) -> int:
-    return int(array.__array_interface__["data"][0])
+class ScatteredBatch(CpuBatch):
+    """For one tensor and one pass, over pieces that differ from step to step. `scattered` describes them."""
+
+    def __init__(
+        self, graph: Graph, lengths: Sequence[int], groups: Sequence[int], carried: tuple[Operand, ...], team: Team
+    ) -> None:
+        self._carried = carried
+        super().__init__(graph, [0], groups, team, threads=1)
+        self.is_native, self._write_count = bool(team.parallel), self.table.writer(LENGTH.name)
+
+    def launcher_for(self, pieces: NDArray[np.int64], threads: int) -> Callable[[], object]:
+        """The caller keeps `pieces` alive."""
+        self._write_count(len(pieces))
+        self._job[Job.PIECES] = _address(pieces)
+        self._share_out(*_evenly_divided(-(-len(pieces) // PIECES_IN_CHUNK), threads))
+        return self._launcher(*self._kernels.values())
+
+
+def _address(numbers: NDArray[Any]) -> int:
+    return int(numbers.ctypes.data)
 
 
 def _run_from_python(kernel: Kernel, job: int, threads: int) -> None:
@@ -71,9 +97,17 @@ def _divided(lengths: tuple[int, ...], threads: int) -> tuple[NDArray[np.int64],
     small_position = (np.cumsum(small) - small / 2) / max(1, small.sum())
     position = np.where(small[columns] > 0, small_position[columns], starts / np.maximum(1, sizes[columns]))
     owners = (position * threads).astype(np.int64)
+    return places[np.argsort(owners, kind="stable")], _shares(np.bincount(owners, minlength=threads))
 
-    counts = np.bincount(owners, minlength=threads)
-    shares = np.zeros((threads, SHARE_CELLS), np.int64)
+
+@lru_cache(16)
+def _evenly_divided(count: int, threads: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    chunks = np.stack([np.zeros(count, np.int64), np.arange(count) * PIECES_IN_CHUNK], axis=1)
+    return chunks, _shares(np.diff(np.arange(threads + 1) * count // threads))
+
+
+def _shares(counts: NDArray[np.int64]) -> NDArray[np.int64]:
+    shares = np.zeros((len(counts), SHARE_CELLS), np.int64)
     shares[:, 2] = np.cumsum(counts)
     shares[:, 1] = shares[:, 2] - counts
-    return places[np.argsort(owners, kind="stable")], shares
+    return shares

@@ -8,14 +8,12 @@ from llvmlite import ir
 from ..graph import IDENTITIES, Pass
 from ..nodes import BLOCK, ITEM_SIZES, Node, Operand, Scope
 from .arithmetic import TYPES, Arithmetic, broadcast, combine, combine_lanes, convert, is_ramp, max_lanes
-from .builder import F64, I32, I64, VOID, Function, Register, call
+from .builder import CACHE_LINE, F64, I32, I64, Function, Register
 
 FIRST_COEFFICIENT = 2
 """The prologue leaves a row of 8-byte cells for each tensor: `proceed`, `flush` and then the coefficients."""
 
 _LANES = 32  # LLVM splits a vector over as many registers as the processor needs
-_CACHE_LINE = 64
-_EVERY_LEVEL, _DATA_CACHE = I32(3), I32(1)
 # Measured optima for the bytes in flight over all operands. A narrow one needs a longer lead to cover as many lines.
 _LEAD_BYTES, _NARROW_LEAD_BYTES = 5120, 12288
 
@@ -26,8 +24,8 @@ class Body:
     It combines each reduction into its float64 in `results`.
     """
 
-    def __init__(self, module: Any, one_pass: Pass) -> None:
-        self.operands, self._pass = one_pass.array_operands(), one_pass
+    def __init__(self, module: Any, one_pass: Pass, prefetches: bool) -> None:
+        self.operands, self._pass, self._prefetches = one_pass.array_operands(), one_pass, prefetches
         self.group_size = BLOCK if any(operand.scope == Scope.BLOCK for operand in self.operands) else _LANES
         """The elements in one round of the loop."""
 
@@ -86,7 +84,8 @@ class Body:
         # Scales come first: the slow reduction behind them then overlaps the rest of the arithmetic.
         scales = {operand: vectors[0](node) for operand, node in arrays.items() if operand.scope == Scope.BLOCK}
         for start, vector in zip(starts, vectors, strict=True):
-            self._prefetch(here, start)
+            if self._prefetches:
+                self._prefetch(here, start)
             for reduction, running in zip(self._pass.reductions, self._running, strict=True):
                 left = broadcast(b, b.trunc(b.sub(remaining, I64(start)), I32), _LANES)
                 combined = combine(b, reduction.op, b.load(running), vector(reduction.of))
@@ -102,8 +101,5 @@ class Body:
         for operand, size in sizes.items():
             distance = (_NARROW_LEAD_BYTES if min(sizes.values()) < 4 else _LEAD_BYTES) // sum(sizes.values())
             for offset in range(start * size, (start + _LANES) * size):
-                if offset % _CACHE_LINE == 0:
-                    ahead = f.pointer(f.offset(here[operand], offset + distance * size, 1))
-                    # Asking for write access also takes the line from a core that read it in the forward pass.
-                    writes = I32(int(operand in self._pass.stores))
-                    call(f.b, "llvm.prefetch.p0", VOID, ahead, writes, _EVERY_LEVEL, _DATA_CACHE)
+                if offset % CACHE_LINE == 0:
+                    f.prefetch(f.offset(here[operand], offset + distance * size, 1), operand in self._pass.stores)

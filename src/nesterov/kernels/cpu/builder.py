@@ -11,6 +11,8 @@ Register: TypeAlias = Any
 
 I64, I32, I8, I1 = map(ir.IntType, (64, 32, 8, 1))
 F64, VOID = ir.DoubleType(), ir.VoidType()
+CACHE_LINE = 64
+_EVERY_LEVEL, _DATA_CACHE = I32(3), I32(1)
 
 
 def call(builder: Any, name: str, returns: Any, *args: Register) -> Register:
@@ -49,6 +51,10 @@ class Function:
 
     def copy(self, target: Register, source: Register, size: Register) -> None:
         call(self.b, "llvm.memcpy.p0.p0.i64", VOID, self.pointer(target), self.pointer(source), size, I1(0))
+
+    def prefetch(self, address: Register, to_write: bool) -> None:
+        """Asking for write access also takes the line from a core that read it in the forward pass."""
+        call(self.b, "llvm.prefetch.p0", VOID, self.pointer(address), I32(int(to_write)), _EVERY_LEVEL, _DATA_CACHE)
 
     def take_next(self, counter: Register) -> Register:
         return self.b.atomic_rmw("add", self.pointer(counter, I64), I64(1), "monotonic")

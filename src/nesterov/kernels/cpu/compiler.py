@@ -14,6 +14,7 @@ from ..graph import Pass
 from ..nodes import Operand
 from .elementary import lowered
 from .loops import Loops
+from .scattered import ScatteredLoops
 
 _EntryPoint = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
@@ -66,11 +67,14 @@ def supports_float16() -> bool:
     return not triple.startswith("x86") or "+f16c" in features
 
 
-def optimized(operands: tuple[Operand, ...], one_pass: Pass, processor: Processor) -> tuple[Any, Any, int]:
+def optimized(
+    operands: tuple[Operand, ...], one_pass: Pass, processor: Processor, carried: tuple[Operand, ...] = ()
+) -> tuple[Any, Any, int]:
     """LLVM's module, the target machine, and the length of a row of coefficients."""
     binding, source = _llvm(), ir.Module("nesterov")
     source.triple = processor.triple
-    loops = Loops(source, operands, one_pass.rewritten(lowered))
+    emitting = source, operands, one_pass.rewritten(lowered)
+    loops = ScatteredLoops(*emitting, carried) if carried else Loops(*emitting)
     machine = binding.Target.from_triple(processor.triple).create_target_machine(
         processor.name, processor.features, opt=3, codemodel="jitdefault", jit=True,
         reloc="static" if processor.triple.startswith("x86") else "default",
@@ -87,9 +91,10 @@ def optimized(operands: tuple[Operand, ...], one_pass: Pass, processor: Processo
 
 
 @cache
-def compiled(operands: tuple[Operand, ...], one_pass: Pass) -> Kernel:
+def compiled(operands: tuple[Operand, ...], one_pass: Pass, carried: tuple[Operand, ...] = ()) -> Kernel:
+    """With `carried` operands, the kernel covers scattered pieces of one tensor."""
     with _compiling:
-        module, machine, row_length = optimized(operands, one_pass, this_processor())
+        module, machine, row_length = optimized(operands, one_pass, this_processor(), carried)
         binding = _llvm()
         binding.check_jit_execution()  # a system that forbids new machine code raises here, and does not crash later
         engine = binding.create_mcjit_compiler(module, machine)

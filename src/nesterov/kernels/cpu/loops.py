@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 
 from ..graph import IDENTITIES, Pass
-from ..nodes import ITEM_SIZES, Node, Operand, Scope
+from ..nodes import BLOCK, ITEM_SIZES, Node, Operand, Scope
 from ..table import CHUNK, LENGTH, SETTINGS_AT, rows_for, settings_of
 from .arithmetic import TYPES, Arithmetic
 from .body import FIRST_COEFFICIENT, Body
@@ -36,6 +36,7 @@ class Job(IntEnum):
     PARALLEL = 6  # the address of GOMP_parallel
     THREAD_NUMBER = 7  # the address of an `int ()` function, or 0 to hand out tickets
     TICKET = 8
+    PIECES = 9  # of a scattered pass
 
 
 class Loops:
@@ -43,8 +44,11 @@ class Loops:
         self._module, self._pass = module, one_pass
         self._rows, self._settings = rows_for(operands), settings_of(operands)
         self.row_length = FIRST_COEFFICIENT + len(one_pass.coefficients())
-        prepare, work = self._emit_prepare(), self._emit_work(self._emit_chunk(Body(module, one_pass)))
+        prepare, work = self._emit_prepare(), self._emit_work(self._emit_chunk(self._body()))
         self._emit_run(prepare, work)
+
+    def _body(self) -> Body:
+        return Body(self._module, self._pass, prefetches=True)
 
     def _begin(self, name: str, arguments: int = 1, exported: bool = False) -> Function:
         """Start a function whose first argument is the job."""
@@ -91,38 +95,47 @@ class Loops:
         """`chunk(job, column, start)` covers up to CHUNK elements of one tensor."""
         f, reductions = self._begin("chunk", 3), self._pass.reductions
         b, (_, column, start) = f.b, f.llvm.args
-        coefficients, group_size = self._coefficients(column), I64(body.group_size)
-        results = b.ptrtoint(
-            f.variable(ir.ArrayType(F64, len(reductions))([IDENTITIES[r.op] for r in reductions])), I64
-        )
-
-        def addresses(element: Register) -> dict[Operand, Register]:
-            group = b.udiv(element, group_size)
-            return {o: f.offset(f.load(self._cell(o, column)), group, body.group_bytes(o)) for o in body.operands}
-
+        identities = ir.ArrayType(F64, len(reductions))([IDENTITIES[reduction.op] for reduction in reductions])
+        results = b.ptrtoint(f.variable(identities), I64)
         length = f.smaller(b.sub(f.load(self._cell(LENGTH, column)), start), I64(CHUNK))
-        left_over = b.urem(length, group_size)
-        whole = b.sub(length, left_over)
-        b.call(body.function, [whole, start, coefficients, results, *addresses(start).values()])
-
-        # The last few elements go through the same code in a zero-padded copy, so no access leaves a tensor.
-        with b.if_then(b.not_(f.is_zero(left_over))):
-            tails = addresses(b.add(start, whole))
-            sizes = {o: b.mul(left_over, I64(ITEM_SIZES[o.dtype])) for o in tails if o.scope == Scope.ELEMENT}
-            padded = {
-                o: b.ptrtoint(f.variable(ir.ArrayType(TYPES[o.dtype], body.group_size)(None)), I64) for o in sizes
-            }
-            for operand, size in sizes.items():
-                f.copy(padded[operand], tails[operand], size)
-            b.call(body.function, [left_over, b.add(start, whole), coefficients, results, *(tails | padded).values()])
-            for operand in (operand for operand in sizes if operand in self._pass.stores):
-                f.copy(tails[operand], padded[operand], sizes[operand])
-
+        addresses = {o: self._advanced(f.load(self._cell(o, column)), o, start) for o in body.operands}
+        self._cover(body, column, start, length, addresses, results)
         for place, reduction in enumerate(reductions):
             part = f.offset(f.load(self._cell(reduction.parts, column)), b.udiv(start, I64(CHUNK)))
             f.store(part, f.load(f.offset(results, place), F64))
         b.ret_void()
         return f.llvm
+
+    def _advanced(self, address: Register, operand: Operand, elements: Register) -> Register:
+        values = self._f.b.udiv(elements, I64(BLOCK)) if operand.scope == Scope.BLOCK else elements
+        return self._f.offset(address, values, ITEM_SIZES[operand.dtype])
+
+    def _cover(
+        self,
+        body: Body,
+        column: Register,
+        start: Register,
+        length: Register,
+        at: dict[Operand, Register],
+        results: Register,
+    ) -> None:
+        """Run the body over `length` elements, of which the first is the tensor's element `start` and lies `at`."""
+        f, b, coefficients = self._f, self._f.b, self._coefficients(column)
+        left_over = b.urem(length, I64(body.group_size))
+        whole = b.sub(length, left_over)
+        b.call(body.function, [whole, start, coefficients, results, *at.values()])
+
+        # The last few elements go through the same code in a zero-padded copy, so no access leaves a tensor.
+        with b.if_then(b.not_(f.is_zero(left_over))):
+            tails = {operand: self._advanced(address, operand, whole) for operand, address in at.items()}
+            sizes = {o: b.mul(left_over, I64(ITEM_SIZES[o.dtype])) for o in tails if o.scope == Scope.ELEMENT}
+            padded = {}
+            for operand, size in sizes.items():
+                padded[operand] = b.ptrtoint(f.variable(ir.ArrayType(TYPES[operand.dtype], body.group_size)(None)), I64)
+                f.copy(padded[operand], tails[operand], size)
+            b.call(body.function, [left_over, b.add(start, whole), coefficients, results, *(tails | padded).values()])
+            for operand in (operand for operand in sizes if operand in self._pass.stores):
+                f.copy(tails[operand], padded[operand], sizes[operand])
 
     def _emit_work(self, chunk: Any) -> Any:
         f = self._begin("work", exported=True)

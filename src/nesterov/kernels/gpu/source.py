@@ -94,7 +94,7 @@ class Source:
 
     def _setup(self) -> Iterator[str]:
         for slot, (node, name) in enumerate(self._coefficients.items(), 1):
-            yield f"{name} = tl.load(row + {slot}).to({type_of(node.dtype)})"
+            yield f"{name} = tl.load(row + {slot}).to({type_of('float32' if node.dtype == 'bool' else node.dtype)})"
         for operand, name in self._arrays.items():
             yield f"{name} = tl.load({self._cell(operand)}) + {_bytes_before('start', operand)}"
         for place, reduction in enumerate(self._pass.reductions):
@@ -121,7 +121,13 @@ class Source:
                 return f"start.to(tl.int32) + at + {elements}"
             return f"tl.load({place(node.detail)}{mask(node.detail, ', other=0')})"
 
-        name = Assignments(prefix, self._coefficients, load)
+        # Triton's interpreter cannot broadcast a mask, so one that the prologue left is compared at full size.
+        masks = {
+            node: f"(tl.broadcast({name}, {elements})[0] != 0)"
+            for node, name in self._coefficients.items()
+            if node.dtype == "bool"
+        }
+        name = Assignments(prefix, self._coefficients | masks, load)
         results = {operand: name(node) for operand, node in self._pass.arrays.items()}
         reduced = [(reduction.op, name(reduction.of)) for reduction in self._pass.reductions]
         yield from name.lines

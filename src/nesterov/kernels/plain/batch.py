@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nesterov._torch_compat import foreach
+from nesterov._torch_compat import FOREACH
 
 from ..evaluation import Evaluation
 from ..graph import Pass
@@ -97,7 +97,7 @@ class PlainBatch:
             for counter, value in zip(counters, new.expand(self._count), strict=True):
                 counter.copy_(value)
         else:
-            foreach("copy_")(counters, [*new] if new.dim() else [new] * self._count)
+            FOREACH["copy_"](counters, [*new] if new.dim() else [new] * self._count)
 
     def _joined(self, parts: list[tuple[slice, Tensor]], op: str = "sum") -> Tensor:
         """One float64 for each tensor, of which a large one has several parts."""
@@ -112,8 +112,8 @@ class PlainBatch:
 
 
 def _execute(steps: Listing, slots: list[Any], one_pass: Pass) -> None:
-    """Autograd keeps the inputs, so the arithmetic reads copies of those that are about to be overwritten."""
-    originals = {slot: slots[slot] for node, slot in steps.inputs.items() if node.detail in one_pass.arrays}
+    """Autograd keeps the inputs, so the arithmetic reads copies of them, as they are about to be overwritten."""
+    originals = {slot: slots[slot] for node, slot in steps.inputs.items() if node.varies}
     for slot, tensors in originals.items():
         slots[slot] = [tensor.clone() for tensor in tensors]
     arithmetic = len(steps.instructions) - len(one_pass.arrays)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nesterov._torch_compat import foreach
+from nesterov._torch_compat import FOREACH
 
 from ..evaluation import OPERATORS, Library
 from ..nodes import BLOCK, Node
@@ -26,7 +26,7 @@ IN_PLACE = (*ON_LISTS, "mul", "div", "add", "add_scaled", "addcmul", "addcdiv", 
 def on_lists(op: str, in_place: bool) -> Callable[..., Any]:
     if op in _WHOLE:
         return _WHOLE[op]
-    function = foreach({"add_scaled": "add"}.get(op, op) + "_" * in_place)
+    function = FOREACH[{"add_scaled": "add"}.get(op, op) + "_" * in_place]
     function = partial(_first_argument if in_place else _as_list, function)
     return partial(_COMBINED[op], function) if op in _COMBINED else function
 
@@ -45,11 +45,11 @@ def _are_numbers(value: Any) -> bool:
 
 
 def _add_scaled(add: Callable[..., Any], total: Tensors, x: Tensors, factor: Any) -> Any:
-    return add(total, x, alpha=factor) if isinstance(factor, float) else add(total, foreach("mul")(x, factor))
+    return add(total, x, alpha=factor) if isinstance(factor, float) else add(total, FOREACH["mul"](x, factor))
 
 
 def _add_product(function: Callable[..., Any], total: Tensors, x: Tensors, y: Tensors, factor: Any) -> Any:
-    return function(total, x, y, factor) if _are_numbers(factor) else function(total, foreach("mul")(x, factor), y, 1)
+    return function(total, x, y, factor) if _are_numbers(factor) else function(total, FOREACH["mul"](x, factor), y, 1)
 
 
 def _with_each(function: Callable[..., Any], tensors: Tensors, *args: Any) -> Any:
@@ -58,8 +58,8 @@ def _with_each(function: Callable[..., Any], tensors: Tensors, *args: Any) -> An
 
 
 def _sign(sign: Callable[..., Any], x: Tensors) -> Any:
-    nan_or_zero = foreach("clamp_min")(foreach("clamp_max")(x, 0), 0)  # torch's sign of NaN is 0
-    return [*foreach("add")(sign(x), nan_or_zero)]
+    nan_or_zero = FOREACH["clamp_min"](FOREACH["clamp_max"](x, 0), 0)  # torch's sign of NaN is 0
+    return [*FOREACH["add"](sign(x), nan_or_zero)]
 
 
 _COMBINED: dict[str, Callable[..., Any]] = {
@@ -76,7 +76,7 @@ def _store(targets: Tensors, values: Tensors, proceed: Any = None) -> None:
         for target, value in zip(targets, values, strict=True):
             target.copy_(value)
     else:
-        foreach("copy_")(targets, values)
+        FOREACH["copy_"](targets, values)
 
 
 def has_float64(device: torch.device) -> bool:
@@ -85,9 +85,9 @@ def has_float64(device: torch.device) -> bool:
 
 def _wide_squares(tensors: Tensors) -> Tensor:
     if has_float64(tensors[0].device):
-        return torch.stack(foreach("norm")(tensors, 2, dtype=torch.float64)).square()
+        return torch.stack(FOREACH["norm"](tensors, 2, dtype=torch.float64)).square()
     peaks = [_max(tensor.abs()).float().clamp(min=1e-30) for tensor in tensors]
-    norms = foreach("norm")([tensor / peak for tensor, peak in zip(tensors, peaks, strict=True)], 2)
+    norms = FOREACH["norm"]([tensor / peak for tensor, peak in zip(tensors, peaks, strict=True)], 2)
     return torch.stack([*peaks, *norms]).cpu().double().view(2, -1).prod(0).square()
 
 
@@ -100,7 +100,7 @@ _WHOLE: dict[str, Callable[..., Any]] = {
     "clone": lambda tensors: [tensor.clone() for tensor in tensors],
     "sum": lambda tensors: torch.stack([tensor.sum() for tensor in tensors]),
     "max": lambda tensors: torch.stack([*map(_max, tensors)]),
-    "squares in float32": lambda tensors: torch.stack(foreach("norm")(tensors, 2)).square(),
+    "squares in float32": lambda tensors: torch.stack(FOREACH["norm"](tensors, 2)).square(),
     "squares in float64": _wide_squares,
 }
 

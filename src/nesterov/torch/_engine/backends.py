@@ -75,7 +75,10 @@ def torch_team() -> cpu.Team:
     return cpu.openmp_team(library_path())
 
 
+def threads_for(elements: int) -> int:
+    """One thread or the whole team: for a part of it, OpenMP would end the other threads and start them again."""
+    return torch.get_num_threads() if elements >= _ELEMENTS_FOR_THREADS else 1
+
+
 def _cpu_batch(graph: Graph, lengths: Sequence[int], groups: Sequence[int]) -> Batch:
-    # One thread or the whole team: for a part of it, OpenMP would end the other threads and start them again.
-    threads = torch.get_num_threads() if sum(lengths) >= _ELEMENTS_FOR_THREADS else 1
-    return cpu.CpuBatch(graph, lengths, groups, torch_team().in_this_process(), threads)
+    return cpu.CpuBatch(graph, lengths, groups, torch_team().in_this_process(), threads_for(sum(lengths)))

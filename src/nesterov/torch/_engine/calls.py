@@ -6,7 +6,6 @@ it. Its type, dtype, device, sizes, strides and address must be as they were fou
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -53,6 +52,7 @@ class Staged(NamedTuple):
     states: list[Any]
     readings: list[Reading]
     numbers: dict[str, list[float]]  # what the rule's functions of the step returned
+    rows: Any = None  # of a sparse gradient
 
 
 _address = Tensor.data_ptr
@@ -130,9 +130,9 @@ class Call(ABC):
         """Each tensor's part in the squared norm of the gradient."""
         return self._runner(staged, None)(self.graph.measure) if self.graph.measure else []
 
-    def prepare(self, staged: Staged, grad_factor: Any, deferred: Any = None) -> Callable[[], object]:
-        """Do what writes to no weight or state, and return a function that does the rest."""
-        return partial(self._run_passes, self._runner(staged, grad_factor), self.graph.passes)
+    @abstractmethod
+    def prepare(self, staged: Staged, grad_factor: Any, deferred: Any = None) -> list[Callable[[], object]]:
+        """Do what writes to no weight or state, and return functions that do the rest."""
 
     def _run_passes(self, run: Callable[[Pass], list[Any]], passes: Sequence[Pass]) -> None:
         for one_pass in passes:

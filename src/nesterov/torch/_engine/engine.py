@@ -96,7 +96,7 @@ class Engine:
     @staticmethod
     def _write(plan: Plan, staged: list[Staged], factor: Any, writes: list[Any], deferred: Any, native: bool) -> None:
         for call, inputs in zip(plan.calls, staged, strict=True):
-            writes.append(call.prepare(inputs, factor, deferred))
+            writes += call.prepare(inputs, factor, deferred)
             if call.drops_count:
                 writes += [partial(held.pop, "step", None) for held in inputs.states]
         torch.autograd.graph.increment_version(plan.written)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from nesterov.kernels.nodes import Scope
+from nesterov.kernels.tracing import outline
 
 from . import blocks
-from .recipe import WEIGHT_DTYPES, Recipe
+from .recipe import WEIGHT_DTYPES, Recipe, Sparse
 from .views import dtype_name, is_backed, is_plain_memory, is_sharded, is_shared, local, span
 
 
@@ -33,8 +34,13 @@ def _freed(tensors: Mapping[str, Any]) -> str | None:
 def _gradient_fault(param: Tensor, grad: Tensor | None, recipe: Recipe) -> str | None:
     if grad is None:
         return None
-    if grad.layout != torch.strided and not (grad.is_sparse and recipe.takes_sparse):
-        return "this optimizer does not support sparse gradients; SGD does"
+    if grad.layout == torch.strided and not recipe.takes_dense:
+        return "this optimizer does not support dense gradients, please consider Adam(lazy=True) instead"
+    if grad.layout != torch.strided and (not grad.is_sparse or is_sharded(param)):
+        return f"a sparse gradient must have the layout torch.sparse_coo and be unsharded; this has {grad.layout}"
+    if grad.is_sparse and recipe.sparse is Sparse.REFUSED:
+        remedy = "; pass lazy=True to update only the rows that they name" * outline(recipe.formula).is_elementwise
+        return f"this optimizer does not support sparse gradients{remedy}"
     if (grad.shape, grad.device, grad.is_complex()) != (param.shape, param.device, param.is_complex()):
         return f"it is {_describe(param)} but its gradient is {_describe(grad)}"
     if is_sharded(grad) != is_sharded(param):

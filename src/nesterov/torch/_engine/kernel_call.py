@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nesterov._torch_compat import foreach
+from nesterov._torch_compat import FOREACH
 from nesterov.kernels.graph import GRAD_FACTOR, WORKSPACE, Graph, Pass
 
 from .backends import Backend
@@ -49,7 +49,7 @@ class KernelCall(Call):
             self._written, own = None, [*map(staged.readings.__getitem__, self._groups)]
             self._batch.table.write_settings(*chain.from_iterable([reading.numbers for reading in own]))
             for name, copies in self._tensor_settings.items():
-                foreach("copy_")(copies, [reading.tensors[name].detach() for reading in own])
+                FOREACH["copy_"](copies, [reading.tensors[name].detach() for reading in own])
             self._written = staged.readings
         return True
 
@@ -60,10 +60,10 @@ class KernelCall(Call):
             self._batch.scratch[GRAD_FACTOR][:] = float(grad_factor)
         return self._batch.run
 
-    def prepare(self, staged: Staged, grad_factor: Any, deferred: Any = None) -> Callable[[], object]:
+    def prepare(self, staged: Staged, grad_factor: Any, deferred: Any = None) -> list[Callable[[], object]]:
         run, passes = self._runner(staged, grad_factor), self.graph.passes
         if self.stack:  # the next call takes over the workspace
-            return partial(self._run_passes, run, passes)
+            return [partial(self._run_passes, run, passes)]
         if len(passes) > 1:
             self._run_passes(run, passes[:-1])
-        return self._batch.launcher(passes[-1])
+        return [self._batch.launcher(passes[-1])]

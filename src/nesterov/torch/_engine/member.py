@@ -1,5 +1,6 @@
 """One parameter as a step finds it: which tensors it has, where they lie, and whether a kernel may reach them."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,9 +10,11 @@ from torch import Tensor
 from nesterov import _torch_compat
 from nesterov.kernels.nodes import ITEM_SIZES, Operand, Scope
 from nesterov.kernels.storage import scale_name
+from nesterov.kernels.table import CHUNK
 
 from . import backends, blocks
 from .recipe import Recipe
+from .sparse.compact import store_of
 from .views import dtype_name, is_plain_memory, local, real, span
 
 
@@ -29,6 +32,9 @@ class Member(NamedTuple):
     addresses: list[int]  # of all but the gradient
     versions: list[int]  # of its 8-bit codes
     is_like: Callable[..., bool]
+    sparse_form: Any = None  # of a sparse gradient, which is then none of the operands
+    compact: str | None = None  # the moment that holds only some rows, which is none of them either
+    has_begun: bool = False  # whether that moment existed
 
     @property
     def has_grad(self) -> bool:
@@ -37,7 +43,16 @@ class Member(NamedTuple):
     def coded(self) -> list[str]:
         return [name for name in self.state_names if scale_name(name) in self.state_names]
 
+    def has_its_compact(self, held: Mapping[str, Any]) -> bool:
+        if self.compact is None:
+            return True
+        return not self.has_begun if held.get(self.compact) is None else store_of(held[self.compact]) is not None
+
     def matches(self, param: Tensor, grad: Tensor | None, held: Mapping[str, Any]) -> bool:
+        if self.sparse_form is not None:
+            if sparse_form(grad) != self.sparse_form or not self.has_its_compact(held):
+                return False
+            grad = None
         tensors = [*map(local, [param, *map(held.get, self.state_names)])]
         if self.has_grad != (grad is not None) or not self.is_like(*tensors, *[local(grad)] * self.has_grad):
             return False
@@ -48,9 +63,21 @@ class Member(NamedTuple):
         return not self.versions or [_torch_compat.version_reader()(held[n]) for n in self.coded()] == self.versions
 
 
+def sparse_form(grad: Any) -> Any:
+    return (grad.shape, grad.dtype, grad.device, grad.sparse_dim()) if grad is not None and grad.is_sparse else None
+
+
 def member_of(
     param: Tensor, grad: Tensor | None, held: Mapping[str, Any], recipe: Recipe, wanted: Mapping[str, Operand]
 ) -> Member:
+    """A moment that is not `wanted` is kept compactly."""
+    if grad is not None and grad.is_sparse:
+        dense = member_of(param, None, held, recipe, wanted)
+        compact = next((name for name in recipe.buffers.moments if name not in wanted), None)
+        obstacle = dense.obstacle or _sparse_obstacle(param, grad)
+        return dense._replace(
+            obstacle=obstacle, sparse_form=sparse_form(grad), compact=compact, has_begun=compact in held
+        )
     names = tuple(name for name in wanted if isinstance(held.get(name), Tensor))
     tensors = {"weight": local(param), **{name: local(held[name]) for name in names}}
     kept = [*tensors.values()]
@@ -89,6 +116,15 @@ def _obstacle(recipe: Recipe, tensors: dict[Operand, Tensor], plain: list[bool],
             return f"{name} is on another device than the weight"
         if not (tensor if is_row_major or scope != Scope.ELEMENT else real(tensor).permute(order)).is_contiguous():
             return "weight has gaps" if name == "weight" else f"{name} is laid out differently from the weight"
+    return None
+
+
+def _sparse_obstacle(param: Tensor, grad: Tensor) -> str | None:
+    backend = backends.backend_for(param.device)
+    if backend is None or backend.name != "cpu":
+        return "the kernel for sparse gradients is the CPU's"
+    if not param.is_contiguous() or not 0 < 2 * math.prod(grad.shape[grad.sparse_dim() :]) <= CHUNK:
+        return "the rows of a sparse gradient are strided, empty or very long"
     return None
 
 

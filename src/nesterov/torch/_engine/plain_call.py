@@ -33,8 +33,6 @@ class PlainCall(Call):
 
     def _inputs(self, staged: Staged) -> dict[str, Any]:
         tensors, count, reading = staged.tensors, len(self.params), staged.readings[self._group]
-        if not self._is_plain_memory:
-            tensors = [tensor.to_dense() if tensor.is_sparse else tensor for tensor in tensors]
         if self._is_complex:
             tensors = [*map(real, tensors)]
         inputs: dict[str, Any] = {name: tensors[at * count : (at + 1) * count] for at, name in enumerate(self._names)}
@@ -47,9 +45,11 @@ class PlainCall(Call):
     def _runner(self, staged: Staged, grad_factor: Any, deferred: Any = None) -> Callable[[Pass], list[Any]]:
         with torch.set_grad_enabled(self.recipe.differentiable):
             inputs = self._inputs(staged) | {GRAD_FACTOR.name: grad_factor}
-        return partial(self._run, inputs, deferred)
+        return partial(self._run, staged, inputs, deferred)
 
-    def _run(self, inputs: dict[str, Any], deferred: list[Deferred] | None, one_pass: Pass) -> list[Tensor]:
+    def _run(
+        self, staged: Staged, inputs: dict[str, Any], deferred: list[Deferred] | None, one_pass: Pass
+    ) -> list[Tensor]:
         with torch.set_grad_enabled(self.recipe.differentiable):
             if self._restarts:
                 self._restarts = False
@@ -59,7 +59,7 @@ class PlainCall(Call):
         inputs.update((each.total.name, total) for each, total in zip(one_pass.reductions, totals, strict=True))
         return totals
 
-    def prepare(self, staged: Staged, grad_factor: Any, deferred: Any = None) -> Callable[[], object]:
+    def prepare(self, staged: Staged, grad_factor: Any, deferred: Any = None) -> list[Callable[[], object]]:
         may_wait = len(self.graph.passes) == 1 and not (self._overlaps or self.recipe.differentiable)
         run = self._runner(staged, grad_factor, deferred if may_wait else None)
-        return partial(self._run_passes, run, self.graph.passes)
+        return [partial(self._run_passes, run, self.graph.passes)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -19,6 +20,15 @@ Group: TypeAlias = dict[str, Any]
 
 WEIGHT_DTYPES = ("float64", "float32", "bfloat16", "float16")
 EMA_DECAY = Operand("ema_decay", "float64", Scope.SETTING)
+
+
+class Sparse(Enum):
+    """What happens to the rows that a sparse gradient leaves out."""
+
+    REFUSED = auto()
+    LAZY = auto()  # they keep their values and their moments
+    AS_ZEROS = auto()  # they take a step with a gradient of zero
+    AT_REST = auto()  # the same, for a rule under which they then stay still as long as their moments are zero
 
 
 class Idle(NamedTuple):
@@ -41,7 +51,8 @@ class Recipe:
     tensor_settings: frozenset[str] = frozenset()  # those that lie on a device, or carry a gradient
     differentiable: bool = False
     capturable: bool | None = None  # None where the class has no such keyword
-    takes_sparse: bool = False
+    sparse: Sparse = Sparse.REFUSED
+    takes_dense: bool = True
     restarts_repeats: bool = False  # in its first step, a parameter that is listed twice starts afresh both times
     place_of_rate: int | None = field(init=False)
 

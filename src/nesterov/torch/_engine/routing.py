@@ -22,6 +22,8 @@ from .member import member_of
 from .plain_call import PlainCall
 from .recipe import Recipe
 from .sharding import placed_like
+from .sparse import calls as sparse
+from .sparse.compact import store_of
 from .state import State, upgraded
 from .views import dtype_name, is_sharded, local
 from .workspace import Transform, Workspace, slots_of, transform_for
@@ -53,6 +55,7 @@ def paths(listed: Sequence[tuple[Tensor, Recipe]], state: State) -> dict[Tensor,
     for position, (param, recipe) in enumerate(listed):
         held, shown = upgraded(state.get(param, {})), torch.empty(0, device=param.device) if is_lazy(param) else param
         grad = placed_like(param.grad, param)
+        held = {name: value for name, value in held.items() if not store_of(value)}
         member = member_of(shown, grad, held, recipe, recipe.state_of(param))
         entries.append(Entry(member, param, position, 0, [local(grad)]))
     return {
@@ -87,7 +90,7 @@ def _divided(entries: Sequence[Entry]) -> Iterator[tuple[list[Entry], Transform 
             if transform.order != member.order:
                 obstacle = obstacle or "the function of the whole tensor needs another layout"
         sharding = (param.device_mesh, param.placements) if is_sharded(param) else None
-        if obstacle == OVERLAP or not member.is_plain_memory:
+        if obstacle == OVERLAP or not member.is_plain_memory or member.sparse_form:
             company: Any = "alone", entry.position
         elif obstacle or (sharding and not needs.is_elementwise):  # here, another process may see no obstacle
             company = "group", entry.group
@@ -103,10 +106,15 @@ def _divided(entries: Sequence[Entry]) -> Iterator[tuple[list[Entry], Transform 
 
 def _call(entries: list[Entry], stack: Stack | None, obstacle: str | None, is_gated: bool) -> Call:
     member, device = entries[0].member, entries[0].param.device
-    graph = _graph(member.recipe, member.operands, stack and dtype_name(stack.tensor.dtype), is_gated)
+    operands = (*member.operands, *sparse.operands_beside(member)) if member.sparse_form else member.operands
+    graph = _graph(member.recipe, operands, stack and dtype_name(stack.tensor.dtype), is_gated)
     if obstacle or (backend := backends.backend_for(device)) is None:
+        if member.sparse_form:
+            return sparse.SparsePlainCall(entries[0], graph, obstacle == OVERLAP)
         return PlainCall(entries, graph, stack, obstacle == OVERLAP)
     try:
+        if member.sparse_form:
+            return sparse.SparseKernelCall(entries[0], graph)
         if backend.checks_first_use:
             moments = member.recipe.buffers.moments
             first_use.check(backend, graph, frozenset(name for name in moments if moments[name].signed), device)

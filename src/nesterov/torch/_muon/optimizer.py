@@ -13,7 +13,7 @@ from nesterov.rules.adaptive import adam
 from nesterov.rules.muon import SHAPE_FACTORS, muon
 
 from .._engine.recipe import Group
-from .._groups import Extras
+from .._groups import Extras, Traits
 from .._optimizer import FusedOptimizer
 from .batches import Orthogonalization
 from .gram import COEFFICIENTS
@@ -89,6 +89,10 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         torch.optim.Optimizer.__init__(self, params, defaults)
         if beta2 is not None and "nadamw" not in map(route_of, self.param_groups):
             raise ValueError("beta2 is for the route 'nadamw', which no parameter takes")
+        if extras.pop("lazy", False):  # a matrix is orthogonalised whole, so only tables can be lazy
+            tables = [group for group in self.param_groups if route_of(group) == "nadamw"] or self.param_groups
+            for group in tables:
+                group.setdefault("lazy", True)
         self._adopt(extras)
 
     def routes(self) -> dict[str | int, Route]:
@@ -118,8 +122,8 @@ class Muon(FusedOptimizer, torch.optim.Muon):
             "variant": variant,
         }
 
-    def _counting(self, group: Group) -> Counting:
-        return Counting.ALWAYS if route_of(group) == "nadamw" else Counting.IF_READ
+    def _traits(self, group: Group) -> Traits:
+        return Traits(Counting.ALWAYS if route_of(group) == "nadamw" else Counting.IF_READ)
 
     def _check_group(self, group: Group) -> None:
         """torch finds some of these faults in the middle of a step, with the same words, and ignores the others."""

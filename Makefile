@@ -33,7 +33,8 @@ test-tensorflow:
 	$(PYTHON) -m venv .venv-tensorflow
 	.venv-tensorflow/bin/python $(INSTALL) --editable ".[keras]" tensorflow-cpu pytest
 	KERAS_BACKEND=tensorflow .venv-tensorflow/bin/pytest --quiet tests/tensorflow_front \
-		tests/keras_front/test_keras_steps.py tests/keras_front/test_keras_fit.py
+		tests/keras_front \
+		--ignore tests/keras_front/test_keras_back_ends.py --ignore tests/keras_front/test_keras_on_torch.py
 
 test-install: .venv/dev
 	$(BIN)/python tests/installs.py

@@ -1,13 +1,10 @@
 """One recipe through all four front ends, and docs/which-nadam.md against the libraries that it names."""
 
 import importlib
-import importlib.util
 import re
-import sys
 from functools import cache
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
-from unittest import mock
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -20,6 +17,7 @@ from numpy_front.problem import GRADIENTS, RATES, THETA, assert_same_path, porta
 from optax_front.driver import from_case as optax_from_case
 from optax_front.driver import rate, run_optax
 from table import CASES, over
+from timm_optim import timm_module
 
 import nesterov.numpy
 
@@ -61,24 +59,13 @@ def test_amsgrad_of_variant_optax_is_that_of_optax():
     assert_same_path(ours, run_optax(optax.amsgrad(rate, b2=0.5)), 1e-12)
 
 
-def timm_optimizers():
-    """timm's own `__init__` imports torchvision, which its optimizers do not need."""
-    spec = importlib.util.find_spec("timm")
-    if spec is None:
-        pytest.skip("needs: pip install --no-deps timm")
-    package = ModuleType("timm_optim")
-    package.__path__ = [str(Path(spec.origin).with_name("optim"))]
-    with mock.patch.dict(sys.modules, timm_optim=package):
-        return importlib.import_module("timm_optim.nadamw")
-
-
 @cache
 def path_of(line, host, rate_changes):
     """Run a line of the page, whose names come from a module of ours or are those of a library."""
     if host.startswith("nesterov."):
         names = vars(importlib.import_module(host))
     else:
-        timm = SimpleNamespace(optim=timm_optimizers()) if host == "timm" else None
+        timm = SimpleNamespace(optim=timm_module("nadamw")) if host == "timm" else None
         names = {"torch": torch, "keras": keras, "optax": optax, "timm": timm}
     if host.endswith("optax") and rate_changes:
         line = re.sub(r"\([\de.-]+", "(rate", line)

@@ -1,4 +1,4 @@
-"""A setting that is assigned later takes effect, or says why not. Holds on every back end."""
+"""A setting that is assigned later takes effect, or is refused. Holds on every back end."""
 
 import keras
 import numpy as np
@@ -72,23 +72,23 @@ def test_is_refused_and_changes_nothing(made, setting, value, cause):
     assert optimizer.get_config() == config
 
 
-@pytest.mark.skipif(BACK_END == "torch", reason="there, no compiled step outlives a change")
-def test_after_fit_has_compiled_the_step_a_warning_says_to_compile_again():
-    def run(library, assign):
+@pytest.mark.parametrize(("setting", "value"), [("nesterov", True), ("clipvalue", 0.01)])
+def test_reaches_a_step_that_fit_has_compiled(setting, value):
+    def run(library):
         model = keras.Sequential([keras.Input((7,)), keras.layers.Dense(7, kernel_initializer="ones")])
         model.compile(optimizer := library.SGD(0.1, 0.9), "mse")
         model.fit(THETA, THETA, verbose=0)
-        assign(optimizer, "nesterov", True)
-        model.compile(optimizer, "mse")
+        if library is nesterov.keras and BACK_END == "tensorflow":
+            with pytest.raises(ValueError, match=f"present {setting}.*model.compile"):
+                setattr(optimizer, setting, value)
+            assert not optimizer.get_config()[setting]
+        if library is keras.optimizers or BACK_END == "tensorflow":
+            model.compile(optimizer, "mse")
+        setattr(optimizer, setting, value)
         model.fit(THETA, THETA, verbose=0)
         return model.get_weights()[0]
 
-    def warned(*assignment):
-        with pytest.warns(UserWarning, match="old nesterov.*model.compile") as caught:
-            setattr(*assignment)
-        assert caught[0].filename == __file__
-
-    assert_same_path(run(nesterov.keras, warned), run(keras.optimizers, setattr), 1e-5)
+    assert_same_path(run(nesterov.keras), run(keras.optimizers), 1e-5)
 
 
 def test_a_compiled_step_follows_a_setting_that_is_a_variable():

@@ -1,6 +1,5 @@
-"""The settings of an optimizer as its attributes. An assignment takes effect, or says why it does not."""
+"""The settings of an optimizer as its attributes. An assignment takes effect, or raises."""
 
-import warnings
 from collections.abc import Mapping
 from functools import cache
 from inspect import signature
@@ -12,6 +11,7 @@ import keras
 from nesterov._renames import Renames
 from nesterov.rules import Rule
 
+from ._compiled import CompiledSteps
 from ._settings import DECAY, Settings, restored, saved
 from ._state import State
 
@@ -34,13 +34,13 @@ class ConfiguredOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     _follows_keras: ClassVar[bool] = False  # Keras decides which numbers are valid
 
     _is_constructed = False
-    _holds_compiled_settings = False
     _state: State | None = None
     _settings: Settings
 
     def __init__(self, learning_rate: Any, arguments: Mapping[str, Any], **common: Any) -> None:
         """`arguments` are the settings that reach the rule, `weight_decay` among them."""
         super().__init__(learning_rate=learning_rate, **common)
+        self._compiled = CompiledSteps()
         self._check_rate(learning_rate)
         self._settings = self._checked(arguments)
         for name, value in self._settings.arguments.items():
@@ -88,7 +88,7 @@ class ConfiguredOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
                 raise ValueError(f"{name} says what the variables mean, so it cannot change once they are built")
             if lacking := self._state.lacking(new, current):
                 raise _too_late(name, value, f"a variable for {lacking[0]}")
-        self._warn_if_compiled(name)
+        self._compiled.discard(name)
         return new
 
     def _check_assignment(self, name: str, value: Any) -> None:
@@ -99,7 +99,7 @@ class ConfiguredOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
                 )
             self._check_rate(value)
             if callable(value):  # a number goes into a variable, which a compiled step reads
-                self._warn_if_compiled(name)
+                self._compiled.discard(name)
         elif name in self._rule.keywords:
             settings = ", ".join(["learning_rate", *self._settings.arguments])
             raise AttributeError(f"assigning {name} would have no effect; the settings are {settings}")
@@ -108,15 +108,7 @@ class ConfiguredOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
                 raise _too_late(name, value, "variables for the averages")
             if self._state is not None and name == "gradient_accumulation_steps":
                 raise ValueError(f"{name} divides the count of steps, so it cannot change once the optimizer is built")
-            self._warn_if_compiled(name)
-
-    def _warn_if_compiled(self, name: str) -> None:
-        if self._holds_compiled_settings:
-            message = (
-                f"a step that has been compiled keeps the old {name}. Call model.compile again, or make your own "
-                "compiled function anew, for the new value to take effect"
-            )
-            warnings.warn(message, stacklevel=4)
+            self._compiled.discard(name)
 
     def get_config(self) -> dict[str, Any]:
         config = {**super().get_config(), **{name: saved(value) for name, value in self._settings.arguments.items()}}

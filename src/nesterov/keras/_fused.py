@@ -10,7 +10,7 @@ import torch
 from keras import ops
 from torch import Tensor
 
-from nesterov._torch_compat import foreach
+from nesterov._torch_compat import FOREACH
 from nesterov.kernels.buffers import Buffers
 from nesterov.kernels.step import Step
 from nesterov.kernels.tracing import split
@@ -118,7 +118,7 @@ class _Arrangement:
             for rows in self._rows:
                 rows[name].fill_(value)
         if self._scalars:
-            foreach("copy_")(self._scalar_copies, self._scalars)
+            FOREACH["copy_"](self._scalar_copies, self._scalars)
 
     def store(self, stepped: Tensor) -> bool:
         """Bring Keras's variables up to date, and say whether this arrangement can serve again."""
@@ -126,7 +126,7 @@ class _Arrangement:
             variable.assign(_scalar(self.held[stepped][name]))
         if all(map(is_, chain.from_iterable(map(dict.values, self.held.values())), self._tensors)):
             if self._scalars:
-                foreach("copy_")(self._scalars, self._scalar_copies)
+                FOREACH["copy_"](self._scalars, self._scalar_copies)
             return True
         # The engine steps a copy of any state that is on another device or of another dtype than it needs.
         for param, slots in self._slots.items():

@@ -99,7 +99,7 @@ class RuleOptimizer(ConfiguredOptimizer, _private.TakesWholeSteps):
         """Check the values of the functions of the step where they are known, and note where the step is compiled."""
         settings = self._settings
         if is_traced(value_of(self.iterations)):
-            self._holds_compiled_settings = True
+            self._compiled.add_current()
         elif settings.needs.calls and not is_traced(count := value_of(self.iterations) + 1):
             called(settings.formula, settings.functions, [int(count)])
 

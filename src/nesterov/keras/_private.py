@@ -1,5 +1,6 @@
 """Every private name of Keras that is used here. Without them, steps are the same and only slower."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
@@ -16,11 +17,11 @@ SCOPE_TEST = "Keras's in_stateless_scope"
 class TakesWholeSteps(keras.optimizers.Optimizer):  # type: ignore[misc]
     """Is handed all the variables of a step at once, for as long as Keras does that."""
 
+    @abstractmethod
     def _update_all(
         self, grads: Sequence[Any], variables: Sequence[Any], learning_rate: Any, one_by_one: Callable[[Any], None]
     ) -> None:
         """`one_by_one(grads)` is Keras's own way, which calls `update_step`."""
-        raise NotImplementedError
 
     def _backend_update_step(self, *args: Any, **kwargs: Any) -> Any:
         inherited = super()._backend_update_step

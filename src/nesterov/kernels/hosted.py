@@ -1,7 +1,7 @@
 """A step on the arrays of a host that compiles for itself, and that counts one step for all its tensors."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -144,11 +144,10 @@ class HostedStep:
             return library.cast(value, operand.dtype) if operand.name in scalars else value
 
         scalars = {name for name, declared in outline(self._formula).state.items() if isinstance(declared, Scalar)}
-        for each in graph.applied:
-            applied = partial(self._applied, each.detail, dtype)
-            library = library._replace(operations={**library.operations, "apply": applied})
         value = Evaluation(library, read, self._common[dtype])
         with np.errstate(all="ignore"):
+            for each in graph.applied:
+                value.known[each] = self._applied(each.detail, dtype, value(each.args[0]))
             return value(graph.change), {name: value(each) for name, each in graph.assigned.items() if name in state}
 
     def _applied(self, keyword: str, dtype: str, array: Any) -> Any:

@@ -35,9 +35,9 @@ def using(name, on_gpu=False):
 
 
 def calls_of(optimizer):
-    """The calls of the plan that the engine made last."""
-    *_, plans = optimizer._engine._planning
-    return [*plans.values()][-1].calls
+    """The calls of the last step in which every parameter had a gradient."""
+    _, planner = optimizer._engine._planning
+    return planner.for_everyone.calls
 
 
 def kernel_calls_of(optimizer):

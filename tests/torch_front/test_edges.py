@@ -156,7 +156,6 @@ def test_the_user_is_told_of_many_skips_in_a_row():
             optimizer.step()
     before = snapshot(optimizer)
     with pytest.warns(RuntimeWarning, match="steps were all skipped") as caught:
-        for _ in range(1000):
-            optimizer.step()
+        [optimizer.step() for _ in range(1000)]
     assert [str(warning.message).split()[2] for warning in caught] == ["25", "250"]
     assert_identical(snapshot(optimizer), before)

@@ -85,9 +85,9 @@ def test_without_operations_on_lists():
         nesterov.torch.use_kernels(False)
         for name in ("NAdam", "Adamax", "RMSprop"):
             results = []
-            for kind, options in ((getattr(nesterov.torch, name), {"max_grad_norm": 9}), (getattr(torch.optim, name), {})):
+            for module, options in ((nesterov.torch, {"max_grad_norm": 9}), (torch.optim, {})):
                 weight = torch.arange(3.0)
-                weight.grad, optimizer = weight - 0.5, kind([weight], lr=0.1, **options)
+                weight.grad, optimizer = weight - 0.5, getattr(module, name)([weight], lr=0.1, **options)
                 results.append([optimizer.step() or weight.clone() for _ in range(3)])
             torch.testing.assert_close(*results)
     """

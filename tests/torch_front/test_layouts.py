@@ -1,6 +1,8 @@
 """Kernels touch exactly the memory that they should, whatever the tensors look like or the user does to them."""
 
+import itertools
 import math
+import random
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from table import EACH_STOCK_CLASS, STOCK, over
 
 from nesterov.kernels.table import CHUNK
 from nesterov.torch import SGD, Adam, NAdam
-from nesterov.torch._engine import planner
+from nesterov.torch._engine import planner, roster
 
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 
@@ -221,13 +223,43 @@ def test_slices_of_one_flat_buffer_take_the_kernel():
 def test_gradients_that_come_and_go_need_no_new_look_at_each_parameter(backend, monkeypatch):
     ours = train(NAdam(weights(device=backend.device), weight_decay=0.1), 1)
     theirs = train(torch.optim.NAdam(weights(), weight_decay=0.1), 1)
-    monkeypatch.setattr(planner, "member_of", None)
+    monkeypatch.setattr(roster, "form_of", None)
     for step in range(1, 7):
         for optimizer in (ours, theirs):
             set_gradients(params_of(optimizer), step)
             params_of(optimizer)[step % 3].grad = params_of(optimizer)[step % 2].grad = None
             optimizer.step()
     assert_matches(ours, theirs)
+
+
+@pytest.mark.parametrize("options", [{}, {"state_dtype": torch.int8, "max_grad_norm": 1.0}], ids=str)
+def test_experts_reuse_one_plan_and_take_the_steps_that_each_would_alone(options, monkeypatch):
+    shapes, draw = [(64, 65), (3,)] * 12, random.Random(0)
+    ours, alone = (NAdam(weights(shapes, torch.bfloat16), **options) for _ in range(2))
+    choices = draw.sample([*itertools.combinations(range(12), 3)], 10)
+    for optimizer in (alone, ours):
+        for step, experts in enumerate(choices):
+            optimizer.zero_grad()
+            set_gradients([params_of(optimizer)[2 * expert + part] for expert in experts for part in (0, 1)], step)
+            optimizer.step()
+            if optimizer is alone:
+                alone._start()
+            else:
+                monkeypatch.setattr(planner, "calls_for", None)
+    assert_identical(snapshot(ours), snapshot(alone))
+
+
+def test_experts_that_share_memory_are_not_stepped_at_once():
+    def run(kind):
+        params = [param.detach() for param in weights([(40_000,)] * 4)]
+        optimizer = kind([*params, params[3].detach()], lr=0.1, momentum=0.9)
+        for step, experts in enumerate([(0, 3), (1, 4), (3, 4)]):
+            optimizer.zero_grad()
+            set_gradients([params_of(optimizer)[expert] for expert in experts], step)
+            optimizer.step()
+        return optimizer
+
+    assert_matches(run(SGD), run(torch.optim.SGD))
 
 
 def test_storage_that_moves_stays_on_its_path_until_it_overlaps(backend):

@@ -124,7 +124,8 @@ def refuse_a_step(optimizer, table):
 def test_a_momentum_that_holds_only_some_rows_follows_edits(meddle):
     def result(kind):
         optimizer = run(kind(weights([(50, 4)]), lr=0.1, momentum=0.9, dampening=0.2), 2)
-        assert optimizer.state[table := params_of(optimizer)[0]]["momentum_buffer"].is_sparse
+        (table,) = params_of(optimizer)
+        assert optimizer.state[table]["momentum_buffer"].is_sparse
         meddle(optimizer, table)
         return params_of(run(optimizer, 3, start=2))[0]
 

@@ -1,6 +1,6 @@
 """Which arrays an optimizer keeps beside a weight, and in what precision."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
 
@@ -34,7 +34,13 @@ class Buffers:
     counting: Counting = Counting.ALWAYS
     step_dtype: str = "float64"  # float32 stops counting at 2^24
 
+    moments: dict[str, Moment] = field(init=False, compare=False)
+    scalars: dict[str, Scalar] = field(init=False, compare=False)
+
     def __post_init__(self) -> None:
+        for attribute, kind in (("moments", Moment), ("scalars", Scalar)):
+            state = {name: each for name, each in outline(self.formula).state.items() if isinstance(each, kind)}
+            object.__setattr__(self, attribute, state)
         if self.state_dtype not in (None, *STATE_DTYPES):
             raise ValueError(f"state_dtype must be float64, float32, bfloat16 or int8, not {self.state_dtype}")
         if self.state_dtype == "int8" and not self.stochastic:
@@ -51,14 +57,6 @@ class Buffers:
     @property
     def always_counts(self) -> bool:
         return self.counting is Counting.ALWAYS
-
-    @property
-    def moments(self) -> dict[str, Moment]:
-        return {name: each for name, each in outline(self.formula).state.items() if isinstance(each, Moment)}
-
-    @property
-    def scalars(self) -> dict[str, Scalar]:
-        return {name: each for name, each in outline(self.formula).state.items() if isinstance(each, Scalar)}
 
     @cache  # noqa: B019  (there are as few of these as there are kernels)
     def beside(self, weight_dtype: str, quantizable: bool) -> dict[str, Operand]:

@@ -17,7 +17,7 @@ def lowered(original: Node) -> Node:
     args = [Value(arg) for arg in original.args]
     if original.op == "astype":
         return _converted(args[0], original.dtype).node  # type: ignore[no-any-return]
-    return _SPELLINGS[original.op](*args).node if original.op in _SPELLINGS else original  # type: ignore[no-any-return]
+    return _SPELLINGS[original.op](*args).node if original.op in _SPELLINGS else original
 
 
 def _converted(x: Array, dtype: str) -> Array:

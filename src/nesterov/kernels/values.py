@@ -55,7 +55,7 @@ class Value:
     __rpow__ = partialmethod(_arithmetic, "pow", swap=True)
     __lt__, __gt__ = partialmethod(_comparison, "lt"), partialmethod(_comparison, "lt", swap=True)
     __le__, __ge__ = partialmethod(_comparison, "le"), partialmethod(_comparison, "le", swap=True)
-    __eq__, __ne__ = partialmethod(_comparison, "eq"), partialmethod(_comparison, "ne")  # type: ignore[assignment]
+    __eq__, __ne__ = partialmethod(_comparison, "eq"), partialmethod(_comparison, "ne")
     __and__ = __rand__ = partialmethod(_logic, "and")
     __or__ = __ror__ = partialmethod(_logic, "or")
     __xor__ = __rxor__ = partialmethod(_logic, "xor")

@@ -75,7 +75,7 @@ class Rule:
     def __init__(self, function: Callable[..., Array], state: Mapping[str, Any]) -> None:
         self.function, self.state = function, dict(state)
         self._validators: list[Callable[..., None]] = []
-        update_wrapper(self, function)  # type: ignore[arg-type]
+        update_wrapper(self, function)
         parameters = [*inspect.signature(function, eval_str=True).parameters.values()]
         positional, named = parameters[: len(_ARGUMENTS)], parameters[len(_ARGUMENTS) :]
         if [p.kind == p.KEYWORD_ONLY for p in parameters] != [False] * len(_ARGUMENTS) + [True] * len(named):

@@ -42,7 +42,7 @@ class Gate:
         given = [limit, grad_scale, found_inf, *(part for parts in squares for part in parts)]
         tensors = [x for x in given if isinstance(x, Tensor) and (x.is_cuda or x.requires_grad)]
         xp: Any = torch if tensors else np
-        number = partial(_on, tensors[0].device) if tensors else lambda x: np.float64(float(x))
+        number: Any = partial(_on, tensors[0].device) if tensors else lambda x: np.float64(float(x))
 
         with np.errstate(all="ignore"):
             factor, norm = number(1.0) if grad_scale is None else 1 / number(grad_scale), self.norm

@@ -164,7 +164,7 @@ def _own(param: Tensor, held: Held, recipe: Recipe, is_clipped: bool) -> Held:
     wanted = recipe.state_of(param, has_stepped(held) or "ema" not in held)
     new = conformed(param, held, recipe, wanted, counter_device(param, recipe, is_clipped))
     for name, value in new.items():
-        if isinstance(value, Tensor) and value is held.get(name):
+        if value is held.get(name, ...) and isinstance(value, Tensor):
             is_like_weight = value.shape == param.shape and is_sharded(value) == is_sharded(param) and value.dim()
             # In the parameter's layout, so that it stays on the kernel.
             is_array = is_like_weight and not value.is_sparse and name in wanted and wanted[name].scope == Scope.ELEMENT

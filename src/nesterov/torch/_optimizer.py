@@ -14,6 +14,7 @@ from nesterov import _torch_compat
 from . import _averages, _loading, _saving, _weights, _wrappers
 from ._base import RuleOptimizer
 from ._engine.engine import Engine
+from ._engine.recipe import Group, Reading
 from ._engine.routing import paths
 from ._engine.sharding import Processes
 from ._gate import Gate
@@ -115,30 +116,27 @@ class FusedOptimizer(RuleOptimizer):
             return closure()
 
     def _update(self, **how: Any) -> None:
-        if not self._partition:
-            self._look_for_wrapper()
-        is_scaled = "found_inf" in self.__dict__  # GradScaler sets this for the length of a step
-        if is_scaled and self._backward_steps is not None:
+        is_scaled, in_backward = "found_inf" in self.__dict__, self._backward_steps is not None
+        if is_scaled and in_backward:  # GradScaler sets that attribute for the length of a step
             raise RuntimeError("GradScaler cannot be used with step_in_backward, which has stepped on scaled gradients")
-        if self.param_groups:
+        if groups := self.param_groups:
             self._engine.step(
-                self.param_groups, self.state, self._read, gate=self._open_gate,
-                is_scaled=is_scaled,
-                with_idle=self._backward_steps is None, **how,
-            )  # fmt: skip
+                groups, self.state, self._read_to_step, self._open_gate, is_scaled, not in_backward, **how
+            )
 
     @torch.compiler.disable
     def _update_outside_graph(self) -> list[Callable[[], None]]:
         """A kernel is quicker than anything that torch would compile, so it gets only the plain path's work."""
-        self._update(deferred=(deferred := []))
+        deferred: list[Callable[[], None]] = []
+        self._update(deferred=deferred)
         return deferred
 
-    def _look_for_wrapper(self) -> None:
-        for group in self.param_groups:
-            if group.get("max_grad_norm") is not None or group.get("ema_decay") is not None:
-                wrapper = _wrappers.zero_redundancy_of(self)
-                self._partition = [wrapper and _wrappers.partition_holders(wrapper)]
-                return
+    def _read_to_step(self, group: Group) -> Reading:
+        reading = self._read(group)
+        if not self._partition and (reading.limit is not None or reading.recipe.buffers.averaged):
+            wrapper = _wrappers.zero_redundancy_of(self)
+            self._partition = [wrapper and _wrappers.partition_holders(wrapper)]
+        return reading
 
     def _open_gate(self, limit: Any, squares: list[list[Any]], holders: Processes | None) -> tuple[Any, Any]:
         scaler = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)

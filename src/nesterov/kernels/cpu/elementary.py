@@ -1,6 +1,7 @@
 """exp, log, tanh and powers as vector arithmetic. LLVM would call the C library once for each element."""
 
 import math
+from collections.abc import Callable
 
 from nesterov.rules import Array
 
@@ -53,7 +54,7 @@ def _log(x: Array) -> Array:
     return where(x > 0, where(x < math.inf, result, x), where(x == 0, -math.inf, math.nan))
 
 
-_FUNCTIONS = {
+_FUNCTIONS: dict[str, Callable[..., Array]] = {
     "exp": _exp,
     "log": _log,
     "tanh": lambda x: lowering.tanh(x, _exp),

@@ -84,9 +84,9 @@ class _Writer:
         # The first term is the one that may be overwritten, so a stored array leads.
         first, *rest = sorted(terms, key=lambda term: (not is_stored(term), not term.arrays, bool(term.op)))
         total, *other = [arrays[array] for array in first.arrays]
-        if len(rest) == 1 and is_stored(first) and not rest[0].op and complements(first.factor, rest[0].factor):
-            if rest[0].arrays:
-                return self._add("lerp", total, arrays[rest[0].arrays[0]], factor(rest[0]))
+        is_pair = len(rest) == 1 and is_stored(first) and len(rest[0].arrays) == 1
+        if is_pair and complements(first.factor, rest[0].factor):
+            return self._add("lerp", total, arrays[rest[0].arrays[0]], factor(rest[0]))
         if not first.is_unscaled or not (other or rest):
             total = self._add("mul", total, factor(first))
         if other:

@@ -14,7 +14,7 @@ def describe_machine(device: str = "cpu") -> str:
     where = f"{platform.machine()} CPU, {torch.get_num_threads()} of {os.cpu_count()} threads"
     if device.startswith("cuda"):
         where = torch.cuda.get_device_name(device)
-    return f"{where}; " + ", ".join(f"{name} {version(name)}" for name in ("nesterov", "torch", "numba"))
+    return f"{where}; " + ", ".join(f"{name} {version(name)}" for name in ("nesterov", "torch", "llvmlite"))
 
 
 def _print_line(*cells: str) -> None:

@@ -45,7 +45,7 @@ def use_kernels(enabled: bool) -> None:
     _switched_off = not enabled
 
 
-def availability() -> tuple[bool, int]:
+def epoch() -> tuple[bool, int]:
     """While this stays the same, so does each device's back end."""
     return _switched_off, len(_fallbacks.failed)
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from nesterov.kernels.nodes import Scope
-from nesterov.kernels.tracing import outline
 
 from . import blocks
 from .recipe import WEIGHT_DTYPES, Recipe, Sparse
@@ -39,7 +38,7 @@ def _gradient_fault(param: Tensor, grad: Tensor | None, recipe: Recipe) -> str |
     if grad.layout != torch.strided and (not grad.is_sparse or is_sharded(param)):
         return f"a sparse gradient must have the layout torch.sparse_coo and be unsharded; this has {grad.layout}"
     if grad.is_sparse and recipe.sparse is Sparse.REFUSED:
-        remedy = "; pass lazy=True to update only the rows that they name" * outline(recipe.formula).is_elementwise
+        remedy = "; pass lazy=True to update only the rows that they name" * recipe.outline.is_elementwise
         return f"this optimizer does not support sparse gradients{remedy}"
     if (grad.shape, grad.device, grad.is_complex()) != (param.shape, param.device, param.is_complex()):
         return f"it is {_describe(param)} but its gradient is {_describe(grad)}"
@@ -76,9 +75,9 @@ def state_fault(param: Tensor, held: Mapping[str, Any], recipe: Recipe) -> str |
 def _sharing_fault(param: Tensor, held: Mapping[str, Any], recipe: Recipe) -> str | None:
     for name, operand in recipe.state_of(param).items() if held else ():
         value = held.get(name)
-        if operand.scope == Scope.ELEMENT and isinstance(value, Tensor) and is_shared(value):
-            if (dtype_name(value.dtype), value.device) != (operand.dtype, param.device):
-                return f"its {name} is in shared memory, and would leave it to become {operand.dtype} on {param.device}"
+        is_shared_array = operand.scope == Scope.ELEMENT and isinstance(value, Tensor) and is_shared(value)
+        if is_shared_array and (dtype_name(held[name].dtype), held[name].device) != (operand.dtype, param.device):
+            return f"its {name} is in shared memory, and would leave it to become {operand.dtype} on {param.device}"
     return None
 
 

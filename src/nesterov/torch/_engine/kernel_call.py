@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,8 +13,11 @@ from nesterov._torch_compat import FOREACH
 from nesterov.kernels.graph import GRAD_FACTOR, WORKSPACE, Graph, Pass
 
 from .backends import Backend
-from .calls import Call, Entry, Stack, Staged
+from .calls import Call, Entry, Stack, Write
+from .member import Member
 from .recipe import Reading
+from .state import State
+from .watch import Fetched, Watch
 
 
 class KernelCall(Call):
@@ -21,16 +25,29 @@ class KernelCall(Call):
         super().__init__(entries, graph, stack)
         places = {group: place for place, group in enumerate(dict.fromkeys(entry.group for entry in entries))}
         self._groups, groups = [*places], [places[entry.group] for entry in entries]
-        self._batch = backend.batch(graph, [entry.member.length for entry in entries], groups)
+        self._batch = backend.batch(graph, [entry.member.form.length for entry in entries], groups)
         self.is_native, table = self._batch.is_native and not stack, self._batch.table
-        table.writer(*self._names[: 1 + len(self._state_getters)])(*self._addresses)
-        for name, numbers in self._constants(entries).items():
+        self._write_places = table.writer("weight", *self.form.arrays, *self.form.counters), table.writer("ordinal")
+        self._write_grads = table.writer("grad") if self.form.has_grad else lambda: None
+        self._write_table()
+        for name, numbers in self._constants.items():
             table[name] = numbers
         if stack:
             table[WORKSPACE] = [*map(Tensor.data_ptr, stack.slots)]
-        self._write_grads = table.writer("grad") if self._grad_positions else lambda: None
         self._written: list[Reading] | None = None
         self._tensor_settings = {name: self._room_for(name, groups) for name in self.recipe.tensor_settings}
+        self._launch = [self._batch.launcher(graph.passes[-1])]
+        self._is_one_launch = len(graph.passes) == 1 and not self.drops_count
+
+    def _write_table(self) -> None:
+        write_addresses, write_ordinals = self._write_places
+        write_addresses(*self.watch.addresses)
+        write_ordinals(*self.positions)
+
+    def point_at(self, members: list[Member], params: list[Tensor], positions: list[int]) -> None:
+        """Take on other parameters that have the same forms and groups."""
+        self.positions, self.watch = positions, Watch(members, params, positions, self.watch.is_like)
+        self._write_table()
 
     def _room_for(self, name: str, groups: list[int]) -> list[Tensor]:
         """The kernel reads a setting from a float64 copy, which a CUDA graph makes again at each replay."""
@@ -39,31 +56,39 @@ class KernelCall(Call):
         self._batch.table[name] = [copies[group].data_ptr() for group in groups]
         return copies
 
-    def _accepts(self, staged: Staged, addresses: list[int], grads: list[Tensor]) -> bool:
-        if not super()._accepts(staged, addresses, grads):
-            return False
+    def stage(self, state: State, all_grads: list[Any], readings: list[Reading]) -> Any:
+        if (fetched := self.watch.fetch(state, all_grads)) is None:
+            return None
+        _, grads, states, addresses = fetched
+        if not self.watch.are_apart(grads, addresses):
+            return None
         self._write_grads(*addresses)
-        for name, numbers in staged.numbers.items():
-            self._batch.table[name] = numbers
-        if staged.readings is not self._written:
-            self._written, own = None, [*map(staged.readings.__getitem__, self._groups)]
-            self._batch.table.write_settings(*chain.from_iterable([reading.numbers for reading in own]))
+        if self._repeats is not None:
+            for name, numbers in self._called(states).items():
+                self._batch.table[name] = numbers
+        if readings is not self._written:
+            self._written, own = None, [*map(readings.__getitem__, self._groups)]
+            self._batch.table.write_settings(*chain.from_iterable(map(_numbers_of, own)))
             for name, copies in self._tensor_settings.items():
                 FOREACH["copy_"](copies, [reading.tensors[name].detach() for reading in own])
-            self._written = staged.readings
-        return True
+            self._written = readings
+        return fetched
 
-    def _runner(self, staged: Staged, grad_factor: Any) -> Callable[[Pass], list[Any]]:
-        if isinstance(grad_factor, Tensor):
-            torch.as_tensor(self._batch.scratch[GRAD_FACTOR], device=self.device).copy_(grad_factor.detach())
-        elif grad_factor is not None:
+    def _runner(self, staged: Any, grad_factor: Any) -> Callable[[Pass], list[Any]]:
+        if isinstance(grad_factor, float):
             self._batch.scratch[GRAD_FACTOR][:] = float(grad_factor)
+        elif grad_factor is not None:
+            torch.as_tensor(self._batch.scratch[GRAD_FACTOR], device=self.device).copy_(grad_factor.detach())
         return self._batch.run
 
-    def prepare(self, staged: Staged, grad_factor: Any, deferred: Any = None) -> list[Callable[[], object]]:
+    def prepare(self, staged: Fetched, grad_factor: Any, deferred: Any) -> list[Write]:
+        if grad_factor is None and self._is_one_launch:
+            return self._launch
         run, passes = self._runner(staged, grad_factor), self.graph.passes
         if self.stack:  # the next call takes over the workspace
             return [partial(self._run_passes, run, passes)]
-        if len(passes) > 1:
-            self._run_passes(run, passes[:-1])
-        return [self._batch.launcher(passes[-1])]
+        self._run_passes(run, passes[:-1])
+        return self._launch + self._dropping_counts(staged[2])
+
+
+_numbers_of = attrgetter("numbers")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,104 +18,138 @@ from .recipe import Recipe
 from .sparse.compact import store_of
 from .views import dtype_name, is_plain_memory, local, real, span
 
+_HOST = torch.device("cpu")
 
-class Member(NamedTuple):
-    """It holds no tensor, so it may be kept for as long as `matches` finds nothing changed."""
 
-    recipe: Recipe
-    operands: tuple[Operand, ...]  # the weight, its state, and the gradient if there is one
-    state_names: tuple[str, ...]
-    order: tuple[int, ...]
-    length: int
-    obstacle: str | None  # why it must take the plain path
-    is_plain_memory: bool
-    spans: tuple[int, ...]  # the bytes of each tensor, or 0 if it has no plain memory
-    addresses: list[int]  # of all but the gradient
-    versions: list[int]  # of its 8-bit codes
-    is_like: Callable[..., bool]
-    sparse_form: Any = None  # of a sparse gradient, which is then none of the operands
-    compact: str | None = None  # the moment that holds only some rows, which is none of them either
-    has_begun: bool = False  # whether that moment existed
+class SparseForm(NamedTuple):
+    """A sparse gradient is none of a member's operands, and nor is a moment that holds only some rows."""
 
-    @property
-    def has_grad(self) -> bool:
-        return self.operands[-1].name == "grad"
+    described: Any
+    compact: str | None  # the name of that moment
+    has_begun: bool  # whether it existed
 
-    def coded(self) -> list[str]:
-        return [name for name in self.state_names if scale_name(name) in self.state_names]
-
-    def has_its_compact(self, held: Mapping[str, Any]) -> bool:
+    def fits(self, grad: Any, held: Mapping[str, Any]) -> bool:
+        if _described(grad) != self.described:
+            return False
         if self.compact is None:
             return True
         return not self.has_begun if held.get(self.compact) is None else store_of(held[self.compact]) is not None
 
-    def matches(self, param: Tensor, grad: Tensor | None, held: Mapping[str, Any]) -> bool:
-        if self.sparse_form is not None:
-            if sparse_form(grad) != self.sparse_form or not self.has_its_compact(held):
-                return False
-            grad = None
-        tensors = [*map(local, [param, *map(held.get, self.state_names)])]
-        if self.has_grad != (grad is not None) or not self.is_like(*tensors, *[local(grad)] * self.has_grad):
-            return False
-        if not self.is_plain_memory or [*map(Tensor.data_ptr, tensors)] != self.addresses:
-            return False
-        if grad is not None and self.length and not local(grad).data_ptr():  # its storage was freed
-            return False
-        return not self.versions or [_torch_compat.version_reader()(held[n]) for n in self.coded()] == self.versions
 
-
-def sparse_form(grad: Any) -> Any:
+def _described(grad: Any) -> Any:
     return (grad.shape, grad.dtype, grad.device, grad.sparse_dim()) if grad is not None and grad.is_sparse else None
 
 
-def member_of(
+@dataclass(frozen=True, eq=False)
+class Form:
+    """All that parameters of one shape and layout have in common."""
+
+    recipe: Recipe
+    operands: tuple[Operand, ...]  # the weight, its arrays, its counters, and the gradient if there is one
+    arrays: tuple[str, ...]
+    counters: tuple[str, ...]
+    coded: tuple[str, ...]  # the arrays that are 8-bit codes
+    has_grad: bool
+    order: tuple[int, ...]
+    length: int
+    spans: tuple[int, ...]  # the bytes of each operand, or 0 if it has no plain memory
+    is_plain_memory: bool
+    obstacle: str | None  # why it must take the plain path
+    is_like: Callable[..., bool]  # takes a tensor for each operand
+    sparse: SparseForm | None = None
+
+    def tensors(self, param: Tensor, grad: Tensor | None, held: Mapping[str, Any]) -> list[Any]:
+        tensors = [param, *map(held.get, self.arrays), *map(held.get, self.counters)]
+        return [*map(local, [*tensors, grad] if self.has_grad else tensors)]
+
+    def member(self, param: Tensor, grad: Tensor | None, held: Mapping[str, Any]) -> "Member | None":
+        """None if these tensors do not have this form."""
+        fits = self.sparse.fits(grad, held) if self.sparse else self.has_grad == (grad is not None)
+        return self.located(param, grad, held) if fits and self.is_like(*self.tensors(param, grad, held)) else None
+
+    def located(self, param: Tensor, grad: Tensor | None, held: Mapping[str, Any]) -> "Member":
+        counters = [held[name] for name in self.counters]
+        addresses = [*map(address_if_any, map(local, [param, *[held[name] for name in self.arrays], *counters]))]
+        return Member(self, addresses, [_torch_compat.version_reader()(held[name]) for name in self.coded], counters)
+
+
+class Member(NamedTuple):
+    """It holds no tensor of any size, so it may be kept for as long as it `is_current`."""
+
+    form: Form
+    addresses: list[int]  # of all but the gradient
+    versions: list[int]  # of its 8-bit codes
+    counters: list[Tensor]
+
+    def is_current(self, param: Tensor, grad: Tensor | None, held: Mapping[str, Any]) -> bool:
+        now = self.form.member(param, grad, held) if self.form.is_plain_memory else None
+        was_freed = now and self.form.has_grad and self.form.length and not local(grad).data_ptr()
+        return now is not None and not was_freed and (now.addresses, now.versions) == (self.addresses, self.versions)
+
+
+def address_if_any(tensor: Tensor) -> int:
+    try:
+        return tensor.data_ptr()
+    except RuntimeError:
+        return 0
+
+
+def form_of(
     param: Tensor, grad: Tensor | None, held: Mapping[str, Any], recipe: Recipe, wanted: Mapping[str, Operand]
-) -> Member:
+) -> Form:
     """A moment that is not `wanted` is kept compactly."""
     if grad is not None and grad.is_sparse:
-        dense = member_of(param, None, held, recipe, wanted)
+        dense = form_of(param, None, held, recipe, wanted)
         compact = next((name for name in recipe.buffers.moments if name not in wanted), None)
-        obstacle = dense.obstacle or _sparse_obstacle(param, grad)
-        return dense._replace(
-            obstacle=obstacle, sparse_form=sparse_form(grad), compact=compact, has_begun=compact in held
-        )
-    names = tuple(name for name in wanted if isinstance(held.get(name), Tensor))
-    tensors = {"weight": local(param), **{name: local(held[name]) for name in names}}
-    kept = [*tensors.values()]
-    if grad is not None:
-        tensors["grad"] = local(grad)
-    operands = tuple(
-        Operand(name, dtype_name(tensor.dtype), wanted[name].scope if name in wanted else Scope.ELEMENT)
-        for name, tensor in tensors.items()
+        sparse = SparseForm(_described(grad), compact, compact in held)
+        return replace(dense, obstacle=dense.obstacle or _sparse_obstacle(param, grad), sparse=sparse)
+
+    names = [name for name in wanted if isinstance(held.get(name), Tensor)]
+    arrays = tuple(name for name in names if wanted[name].scope != Scope.SCALAR)
+    counters = tuple(name for name in names if wanted[name].scope == Scope.SCALAR)
+    named = {"weight": param, **{name: held[name] for name in (*arrays, *counters)}}
+    tensors = {
+        Operand(name, dtype_name(tensor.dtype), wanted[name].scope if name in wanted else Scope.ELEMENT): local(tensor)
+        for name, tensor in (named if grad is None else named | {"grad": grad}).items()
+    }
+    plain, order = {o: is_plain_memory(tensor) for o, tensor in tensors.items()}, blocks.order_of(param, held)
+    return Form(
+        recipe,
+        tuple(tensors),
+        arrays,
+        counters,
+        coded=tuple(name for name in arrays if scale_name(name) in arrays),
+        has_grad=grad is not None,
+        order=order,
+        length=real(local(param)).numel(),
+        spans=tuple(span(tensor) if plain[operand] else 0 for operand, tensor in tensors.items()),
+        is_plain_memory=all(plain.values()),
+        obstacle=_obstacle(recipe, tensors, plain, order),
+        is_like=guard_of([*tensors.values()], all(plain.values())),
     )
-    plain = [*map(is_plain_memory, tensors.values())]
-    order = blocks.order_of(param, held)
-    obstacle = _obstacle(recipe, dict(zip(operands, tensors.values(), strict=True)), plain, order)
-    codes = [held[name] for name in names if scale_name(name) in names]
-    return Member(
-        recipe, operands, names, order, real(kept[0]).numel(), obstacle, all(plain),
-        spans=tuple(span(tensor) if is_plain else 0 for tensor, is_plain in zip(tensors.values(), plain, strict=True)),
-        addresses=[tensor.data_ptr() if is_plain else 0 for tensor, is_plain in zip(kept, plain, strict=False)],
-        versions=[*map(_torch_compat.version_reader(), codes)],
-        is_like=(_torch_compat.guard if all(plain) else _torch_compat.described_guard)([*tensors.values()]),
-    )  # fmt: skip
 
 
-def _obstacle(recipe: Recipe, tensors: dict[Operand, Tensor], plain: list[bool], order: tuple[int, ...]) -> str | None:
+def guard_of(tensors: list[Tensor], are_plain_memory: bool) -> Callable[..., bool]:
+    return (_torch_compat.guard if are_plain_memory else _torch_compat.described_guard)(tensors)
+
+
+def _obstacle(
+    recipe: Recipe, tensors: dict[Operand, Tensor], plain: dict[Operand, bool], order: tuple[int, ...]
+) -> str | None:
     device = next(iter(tensors.values())).device
     if recipe.differentiable:
         return "differentiable=True"
     if (backend := backends.backend_for(device)) is None:
         return backends.why_none(device)
-    if not all(plain):
-        return f"{[*tensors][plain.index(False)].name} is sparse, lazy or a tensor subclass"
-    is_row_major = order == tuple(range(len(order)))
-    for (name, dtype, scope), tensor in tensors.items():
+    for operand, tensor in tensors.items():
+        name, dtype, scope = operand
+        if not plain[operand]:
+            return f"{name} is sparse, lazy or a tensor subclass"
         if dtype not in ITEM_SIZES or (dtype == "float16" and not backend.takes_float16()):
             return f"no kernel for {tensor.dtype} here"
         if tensor.device != device:
             return f"{name} is on another device than the weight"
-        if not (tensor if is_row_major or scope != Scope.ELEMENT else real(tensor).permute(order)).is_contiguous():
+        if not (real(tensor).permute(order) if scope == Scope.ELEMENT else tensor).is_contiguous():
             return "weight has gaps" if name == "weight" else f"{name} is laid out differently from the weight"
     return None
 
@@ -135,6 +170,3 @@ def counter_device(param: Tensor, recipe: Recipe, is_gated: bool) -> torch.devic
     """
     stays = recipe.capturable or backends.backend_for(param.device) or (is_gated and param.is_cuda)
     return param.device if stays else _HOST
-
-
-_HOST = torch.device("cpu")

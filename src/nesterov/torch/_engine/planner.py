@@ -1,130 +1,115 @@
-"""Makes plans. It checks every parameter before it creates any state, and remembers those that it has seen."""
+"""Finds the plan for the parameters that have gradients: one that it has, one that it can move, or a new one."""
 
-from collections import Counter
 from contextlib import suppress
-from itertools import compress
-from typing import Any, NamedTuple
+from itertools import chain, compress, repeat
+from operator import add, attrgetter, is_not, le
+from typing import Any, TypeAlias
 
-from torch import Tensor
-from torch.nn.parameter import is_lazy
+import numpy as np
 
-from nesterov.kernels.buffers import Counting
 from nesterov.kernels.gpu import is_capturing
-from nesterov.kernels.nodes import Operand, Scope
-from nesterov.kernels.storage import scale_name
 
-from . import blocks, faults
-from .calls import Entry
-from .member import Member, counter_device, member_of
+from .member import Member
 from .plan import Plan
-from .recipe import Recipe, Sparse
+from .recipe import Reading
+from .roster import Roster
 from .routing import KernelsFailed, calls_for, obstacles
-from .sharding import holders_of_all, placed_like
-from .sparse.compact import store_of
-from .state import Held, State, conformed, follow_layout, install, upgraded
-from .views import dtype_name, is_plain_memory, local
+from .sharding import Processes
+from .state import AVERAGE, State, install
 from .workspace import Workspace
 
+Ready: TypeAlias = tuple[Plan, list[Any]]
+"""A plan, and its inputs for this step."""
 
-class Roster(NamedTuple):
-    """An optimizer's parameters in order, and what their groups ask for."""
-
-    params: list[Tensor]
-    groups: list[int]
-    recipes: list[Recipe]  # of each group
-    is_gated: bool
-    is_clipped: bool
+_MOST_PLANS = 256
+_is_trained, _form_of = attrgetter("requires_grad"), attrgetter("form")
 
 
 class Planner:
-    def __init__(self, roster: Roster) -> None:
-        self.roster, self._workspace = roster, Workspace()
-        self._members: dict[tuple[int, bool], Member] = {}
-        self._holders = holders_of_all(roster.params) if roster.is_clipped else None
-        self._may_compact = True
-        self.has_idle_work = any(recipe.idle for recipe in roster.recipes)
+    """A plan is remembered only once it is complete, and is taken out before it is moved."""
 
-    def plan(self, state: State, grads: list[Any], present: bytes, with_idle: bool) -> Plan:
-        positions = [*compress(range(len(grads)), present)]
+    def __init__(self, roster: Roster, holders: Processes | None) -> None:
+        self.roster, self._holders, self._workspace = roster, holders, Workspace()
+        self.has_idle_work = any(recipe.idle for recipe in roster.recipes)
+        self.for_everyone: Plan | None = None
+        self._plans: dict[bytes, Plan] = {}  # by which parameters have gradients
+        self._movable: dict[Any, Plan] = {}  # by the forms and groups of their members
+        self._met_once: set[int] = set()
+
+    def ready(self, state: State, grads: list[Any], readings: list[Reading], with_idle: bool) -> Ready:
+        present = bytes(map(is_not, grads, repeat(None)))
+        with_idle = with_idle and self.has_idle_work and 0 in present
+        key = present + bytes(map(_is_trained, self.roster.params)) if with_idle else present
+        if (plan := self._plans.get(key)) and (staged := plan.stage(state, grads, readings)) is not None:
+            return plan, staged
+
+        positions = np.flatnonzero(np.frombuffer(present, bool)).tolist()
         if with_idle:
-            positions = [place for place in range(len(grads)) if present[place] or self._has_idle_work(place, state)]
-        params = [self.roster.params[position] for position in positions]
-        if params and is_capturing(params[0].device):
+            positions = [at for at in range(len(grads)) if present[at] or self.roster.has_idle_work(at, state)]
+        if positions and is_capturing(self.roster.params[positions[0]].device):
             raise RuntimeError("a step cannot be captured before an ordinary one with the same tensors and options")
-        entries = self._entries(positions, state, grads)
-        compact = [entry.member.compact for entry in entries]
+        # A set of gradients gets a plan of its own when it comes again. Most sets of experts never do.
+        is_passing = 0 in present and plan is None and hash(key) not in self._met_once
+        if len(self._met_once) > 16 * _MOST_PLANS:
+            self._met_once.clear()
+        self._met_once.add(hash(key))
+        if is_passing and (ready := self._moved(positions, state, grads, readings)):
+            return ready
+
+        plan = self._new(positions, state, grads)
+        if (staged := plan.stage(state, grads, readings)) is None:
+            raise RuntimeError("parameters or their state changed while a step was being planned")
+        if len(self._met_once) == 1:
+            _forget_averages(self.roster, state)
+        if is_passing and plan.is_movable and plan.gpu is None:
+            _remember(self._movable, self._likeness(positions, [*map(self.roster.members.get, positions)]), plan)
+        else:
+            _remember(self._plans, key, plan)
+            self.for_everyone = self.for_everyone if 0 in present else plan
+        return plan, staged
+
+    def _new(self, positions: list[int], state: State, grads: list[Any]) -> Plan:
+        entries = self.roster.entries(positions, state, grads)
+        compact = [entry.member.form.sparse and entry.member.form.sparse.compact for entry in entries]
         if any(compact) and any(compress(obstacles(entries), compact)):  # only the kernel reads a compact moment
-            self._may_compact = False
+            self.roster.may_compact = False
         else:
             with suppress(KernelsFailed):
-                return Plan(calls_for(entries, self.roster.is_gated, self._workspace), self._holders)
-        self._members = {}
-        return self.plan(state, grads, present, with_idle)
+                return Plan(calls_for(entries, self.roster.is_gated, self._workspace), positions, self._holders)
+        self.roster.forget()
+        return self._new(positions, state, grads)
 
-    def _recipe(self, position: int) -> Recipe:
-        return self.roster.recipes[self.roster.groups[position]]
+    def _likeness(self, positions: list[int], members: list[Any]) -> Any:
+        return *map(_form_of, members), *map(self.roster.groups.__getitem__, positions)
 
-    def _has_idle_work(self, position: int, state: State) -> bool:
-        param, recipe = self.roster.params[position], self._recipe(position)
-        return recipe.idle is not None and not is_lazy(param) and recipe.idle.applies(param, state.get(param, {}))
-
-    def _entries(self, positions: list[int], state: State, all_grads: list[Any]) -> list[Entry]:
-        params = self.roster.params
-        grads = {position: placed_like(all_grads[position], params[position]) for position in positions}
-        changed = {}
-        for position, grad in grads.items():
-            param, member = params[position], self._members.get((position, grad is None))
-            if member is None or not member.matches(param, grad, state.get(param, {})):
-                held, recipe = state.get(param, {}), self._recipe(position)
-                faults.check(position, param, grad, upgraded(held), recipe)
-                changed[position] = self._wanted(param, grad, held, recipe), not held
-        for position, (wanted, _) in changed.items():
-            self._complete(position, state, wanted)
-        for position, (wanted, _) in changed.items():  # a parameter listed twice has only now reached its final state
-            param, grad = params[position], grads[position]
-            member = member_of(param, grad, state.get(param, {}), self._recipe(position), wanted)
-            self._members[position, grad is None] = member
-        unstarted = {position for position, (_, is_unstarted) in changed.items() if is_unstarted}
-
-        entries, listings = [], Counter[int]()
-        for position, grad in grads.items():
-            param, member = params[position], self._members[position, grad is None]
-            tensors = [param, *[state[param][name] for name in member.state_names], *[grad] * member.has_grad]
-            group, repeats = self.roster.groups[position], listings[id(param)]
-            entries.append(
-                Entry(member, param, position, group, [*map(local, tensors)], repeats, position in unstarted)
-            )
-            listings[id(param)] += 1
-        return entries
-
-    def _wanted(self, param: Tensor, grad: Tensor | None, held: Held, recipe: Recipe) -> dict[str, Operand]:
-        """The state that this step needs as ordinary tensors."""
-        wanted, moments = recipe.state_of(param, grad is not None), recipe.buffers.moments
-        if grad is None:
-            return wanted
-        is_first = all(held.get(name) is None for name in moments)
-        if recipe.buffers.counting is Counting.UNTIL_BEGUN and (is_first or held.get("step") == 0):
-            wanted = {"step": Operand("step", "float32", Scope.SCALAR), **wanted}
-        if self._may_compact and grad.is_sparse and recipe.sparse is Sparse.AT_REST and grad.sparse_dim() == 1:
-            arrays = [name for name, operand in wanted.items() if operand.scope > Scope.SCALAR and name != "correction"]
-            if arrays == [*moments][:1] and arrays and _can_be_compact(param, held.get(arrays[0]), wanted[arrays[0]]):
-                return {name: operand for name, operand in wanted.items() if name not in arrays}
-        return wanted
-
-    def _complete(self, position: int, state: State, wanted: dict[str, Operand]) -> None:
-        param, recipe = self.roster.params[position], self._recipe(position)
-        before, counters_on = state.get(param, {}), counter_device(param, recipe, self.roster.is_gated)
-        held = conformed(param, upgraded(before), recipe, wanted, counters_on)
-        for name, operand in wanted.items():
-            is_kept = operand.scope == Scope.ELEMENT and held[name] is before.get(name)
-            if is_kept and is_plain_memory(param) and is_plain_memory(held[name]) and not recipe.differentiable:
-                follow_layout(param, held[name])
-            if scale_name(name) in wanted:
-                blocks.seal(held[name], held[scale_name(name)])
-        install(state, param, held)
+    def _moved(self, positions: list[int], state: State, grads: list[Any], readings: list[Reading]) -> Ready | None:
+        roster = self.roster
+        unknown = [position for position in positions if position not in roster.members]
+        if not self._movable or (unknown and not roster.admit(unknown, state, grads)):
+            return None
+        members = [*map(roster.members.__getitem__, positions)]
+        if not (plan := self._movable.pop(likeness := self._likeness(positions, members), None)):
+            return None
+        plan.move_to(members, [*map(roster.params.__getitem__, positions)], positions)
+        self._movable[likeness] = plan
+        staged = plan.stage(state, grads, readings) if _are_apart(members) else None
+        return None if staged is None else (plan, staged)
 
 
-def _can_be_compact(param: Tensor, moment: Any, wanted: Operand) -> bool:
-    if not param.is_cpu or param.is_complex() or not param.numel():
-        return False
-    return moment is None or (store_of(moment) is not None and dtype_name(moment.dtype) == wanted.dtype)
+def _remember(plans: dict[Any, Plan], key: Any, plan: Plan) -> None:
+    if len(plans) >= _MOST_PLANS:
+        del plans[next(iter(plans))]
+    plans[key] = plan
+
+
+def _are_apart(members: list[Member]) -> bool:
+    starts = [*chain.from_iterable([member.addresses for member in members])]
+    ends = sorted(chain.from_iterable([map(add, member.addresses, member.form.spans) for member in members]))
+    return all(map(le, ends, sorted(starts)[1:]))
+
+
+def _forget_averages(roster: Roster, state: State) -> None:
+    """An average that has missed a step is not one any more."""
+    for position, param in enumerate(roster.params):
+        if not roster.recipe(position).buffers.averaged and AVERAGE[0] in (held := state.get(param, {})):
+            install(state, param, {name: value for name, value in held.items() if name not in AVERAGE})

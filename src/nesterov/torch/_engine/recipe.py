@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from nesterov.kernels.buffers import MIN_QUANTIZED, Buffers
 from nesterov.kernels.graph import Program
 from nesterov.kernels.nodes import BLOCK, Operand, Scope
-from nesterov.kernels.tracing import Formula, setting
+from nesterov.kernels.tracing import Formula, Outline, outline, setting
 
 from .sharding import whole_elements
 from .views import dtype_name
@@ -54,9 +54,11 @@ class Recipe:
     sparse: Sparse = Sparse.REFUSED
     takes_dense: bool = True
     restarts_repeats: bool = False  # in its first step, a parameter that is listed twice starts afresh both times
+    outline: Outline = field(init=False)
     place_of_rate: int | None = field(init=False)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "outline", outline(self.formula))
         places = {operand: place for place, operand in enumerate(self.settings())}
         object.__setattr__(self, "place_of_rate", places.get(setting("lr")))
 

@@ -30,12 +30,16 @@ class Processes(NamedTuple):
             dist.all_reduce(sent, op=dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, group=group)
         values.copy_(sent[0].masked_fill(sent[1] > 0, math.nan) if op == "max" else sent)
 
-    def count(self) -> int:
+    def size(self) -> int:
         return math.prod(group.size() for group in self.groups)
 
 
 def has_other_processes() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def sharding_of(param: Any) -> Any:
+    return (param.device_mesh, param.placements) if is_sharded(param) else None
 
 
 def holders_of(param: Any) -> Processes | None:
@@ -65,7 +69,7 @@ def holders_of_all(params: Sequence[Any]) -> Processes | None:
 def share_of_norm(param: Any, processes: Processes) -> float:
     """One over the number of these processes that hold the same elements."""
     holders = holders_of(param)
-    return (holders.count() if holders else 1) / processes.count()
+    return (holders.size() if holders else 1) / processes.size()
 
 
 def dtensor(shard: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int]) -> Any:

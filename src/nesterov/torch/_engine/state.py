@@ -79,6 +79,21 @@ def conformed(
     return new
 
 
+def first_state(param: Tensor, recipe: Recipe, wanted: Mapping[str, Operand], counters_on: torch.device) -> Held:
+    """`conformed` for a parameter that has no state, quickly where that is all zeros like the weight."""
+    moments, dtype = recipe.buffers.moments, dtype_name(param.dtype)
+    held = {}
+    for name, operand in wanted.items():
+        if operand.scope == Scope.SCALAR:
+            held[name] = _counter(_first_count(name, recipe, is_late=False), operand.dtype, counters_on)
+        elif name in moments and operand.dtype == dtype and not moments[name].start:
+            held[name] = torch.zeros_like(param)
+        else:
+            break
+    is_done = len(held) == len(wanted) and not torch.is_inference_mode_enabled()
+    return held if is_done else conformed(param, {}, recipe, wanted, counters_on)
+
+
 def _first_count(name: str, recipe: Recipe, is_late: bool) -> float:
     if (scalar := recipe.buffers.scalars.get(name)) is None:
         return float(is_late and name == "step")  # torch's SGD keeps no count, but its first step is over
@@ -140,8 +155,8 @@ def _describe_blocks(param: Tensor, new: Held, held: Held, moments: list[str]) -
 
 def install(state: State, param: Tensor, new: Held) -> None:
     """The dict stays the same object, since user code may hold it."""
-    if param in state:
-        natively([state[param].clear, partial(state[param].update, new)])
+    if (held := state.get(param)) is not None:
+        natively([held.clear, partial(held.update, new)])
     elif new:
         state[param] = new
 

@@ -1,6 +1,7 @@
 """A tensor as the kernels see it: this process's real numbers, in the order in which they lie in memory."""
 
 import sys
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,15 +26,12 @@ def local(tensor: Any) -> Any:
         return tensor.to_local()
 
 
-def placements(tensor: Any) -> Any:
-    return getattr(tensor, "placements", None)
-
-
 def real(tensor: Tensor) -> Tensor:
     """Complex numbers as pairs, as torch's optimizers treat them."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+@cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype.to_real()).removeprefix("torch.")
 

@@ -84,7 +84,8 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         elif routes is not None:
             raise ValueError("routes= matches the names in a model; pass the model, or give each group a 'route'")
         # torch checks its arguments and names the defaults, but would refuse all parameters except matrices.
-        stock = torch.optim.Muon([torch.empty(0, 0)], lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps)  # type: ignore[arg-type]  # fmt: skip
+        arguments: Any = lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps
+        stock = torch.optim.Muon([torch.empty(0, 0)], *arguments)
         defaults = stock.defaults | {"adjust_lr_fn": adjust_lr_fn} | ({} if beta2 is None else {"beta2": beta2})
         torch.optim.Optimizer.__init__(self, params, defaults)
         if beta2 is not None and "nadamw" not in map(route_of, self.param_groups):

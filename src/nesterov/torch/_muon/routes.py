@@ -89,11 +89,7 @@ def _output_layers(model: nn.Module) -> list[nn.Module]:
     declared = [m.get_output_embeddings() for m in model.modules() if hasattr(type(m), "get_output_embeddings")]  # type: ignore[operator]
     layers = {name: m for name, m in model.named_modules() if isinstance(m, (nn.Linear, *_CONVOLUTIONS))}
     found = [*filter(None, declared), *(layer for name, layer in layers.items() if _OUTPUT_LAYER.search(name))]
-    sources = [
-        m
-        for m in model.modules()
-        if isinstance(m, nn.Linear | nn.Embedding | nn.RNNBase) or isinstance(m, _CONVOLUTIONS)
-    ]
+    sources = [m for m in model.modules() if isinstance(m, (nn.Linear, nn.Embedding, nn.RNNBase, *_CONVOLUTIONS))]
     if not found and layers and len(sources) > 1:
         last = [*layers.values()][-1]
         # A stack of blocks with no head ends in the width that other layers produce too.

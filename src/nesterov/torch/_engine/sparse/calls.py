@@ -1,6 +1,5 @@
 """A call for one parameter whose gradient is sparse."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,9 +18,9 @@ from nesterov.kernels.storage import working_dtype
 from nesterov.kernels.table import CHUNK
 
 from .. import backends
-from ..calls import Call, Entry, Staged
+from ..calls import Call, Entry, Write
 from ..kernel_call import KernelCall
-from ..member import Member, sparse_form
+from ..member import Form
 from ..plain_call import PlainCall
 from ..recipe import Reading, Sparse
 from ..state import State
@@ -32,40 +31,42 @@ from .rows import Rows, listed, rows_of
 _ZEROS, _ONES = np.zeros(CHUNK), np.ones(CHUNK, np.uint8)
 
 
-def _sweeps(member: Member) -> bool:
+def _sweeps(form: Form) -> bool:
     """Whether rows without a gradient change too."""
-    recipe = member.recipe
-    has_momentum = recipe.sparse is Sparse.AT_REST and recipe.buffers.moments and not member.compact
+    recipe = form.recipe
+    has_momentum = recipe.sparse is Sparse.AT_REST and recipe.buffers.moments and not _compact(form)
     return bool(recipe.sparse is Sparse.AS_ZEROS or has_momentum or recipe.buffers.averaged or recipe.differentiable)
 
 
-def operands_beside(member: Member) -> tuple[Operand, ...]:
+def _compact(form: Form) -> str | None:
+    return form.sparse.compact if form.sparse else None
+
+
+def operands_beside(form: Form) -> tuple[Operand, ...]:
     """What a step on a sparse gradient has beyond the weight and its dense state."""
-    weight = member.operands[0].dtype
-    compact = [member.recipe.buffers.beside(weight, False)[member.compact]] if member.compact else []
-    is_masked = member.recipe.sparse is Sparse.LAZY and (member.coded() or _sweeps(member))
+    weight, name = form.operands[0].dtype, _compact(form)
+    compact = [form.recipe.buffers.beside(weight, False)[name]] if name else []
+    is_masked = form.recipe.sparse is Sparse.LAZY and (form.coded or _sweeps(form))
     return *compact, *[TOUCHED] * bool(is_masked), Operand("grad", working_dtype(weight), Scope.ELEMENT)
 
 
+class _Staged(NamedTuple):
+    by_name: Any  # of the plain path
+    states: list[Any]
+    rows: Any
+    held: Any  # the weight and its state, so that no other thread can free them
+
+
 class _SparseCall(Call):
-    def _watch(self, entry: Entry) -> None:
-        self._member, self._position = entry.member, entry.position
-        self._dtype = getattr(torch, working_dtype(entry.member.operands[0].dtype))
-        self._is_masked = TOUCHED in self.graph.operands
+    @property
+    def _dtype(self) -> torch.dtype:
+        return torch.float64 if self.form.operands[0].dtype == "float64" else torch.float32
 
-    def stage(self, state: State, all_grads: list[Any], readings: list[Reading]) -> Staged | None:
-        grad = all_grads[self._position]
-        if sparse_form(grad) != self._member.sparse_form or not self._member.has_its_compact(
-            state.get(self.params[0], {})
-        ):
-            return None
-        staged = super().stage(state, [], readings)
-        return staged and staged._replace(rows=self._staged_rows(grad, state))
+    def _gradient(self, state: State, all_grads: list[Any]) -> Any:
+        grad, sparse = all_grads[self.positions[0]], self.form.sparse
+        return grad if sparse and sparse.fits(grad, state.get(self.watch.params[0], {})) else None
 
-    def _staged_rows(self, grad: Tensor, state: State) -> Any:
-        raise NotImplementedError
-
-    def measure(self, staged: Staged) -> list[Any]:
+    def measure(self, staged: _Staged) -> list[Any]:
         if self.graph.measure is None:
             return []
         with torch.set_grad_enabled(self.recipe.differentiable):
@@ -77,26 +78,32 @@ class _Pieces(NamedTuple):
     pieces: NDArray[np.int64]
     summed: Any  # the gradient's values, if its norm is needed
     kept: Any  # what the pieces point at
-    afterwards: list[Callable[[], object]]
+    afterwards: list[Write]
 
 
 class SparseKernelCall(_SparseCall, KernelCall):
     """The kernel is given pieces of the weight, each with the address of its gradient."""
 
     def __init__(self, entry: Entry, graph: Graph) -> None:
-        self._carried = operands_beside(entry.member)
+        self._carried = operands_beside(entry.member.form)
         team = backends.torch_team().in_this_process()
         scattered = partial(cpu.ScatteredBatch, carried=self._carried, team=team)
         backend = backends.Backend("cpu", lambda whole, *sized: scattered(replace(whole, measure=None), *sized))
         KernelCall.__init__(self, [entry], graph, None, backend)
-        self._watch(entry)
-        self._length = entry.member.length
+        self._sweeps = _sweeps(self.form)
 
-    def _staged_rows(self, grad: Tensor, state: State) -> _Pieces:
-        entries, afterwards = listed(grad, self._dtype, self._position), []
-        summed = entries.summed() if self.graph.measure or self._member.coded() else None
+    def stage(self, state: State, all_grads: list[Any], readings: list[Reading]) -> Any:
+        if (grad := self._gradient(state, all_grads)) is None:
+            return None
+        if (fetched := super().stage(state, [], readings)) is None:
+            return None
+        return _Staged(None, fetched[2], self._pieces(grad, state), fetched)
+
+    def _pieces(self, grad: Tensor, state: State) -> _Pieces:
+        entries, afterwards = listed(grad, self._dtype, self.positions[0]), list[Write]()
+        summed = entries.summed() if self.graph.measure or self.form.coded else None
         width, columns = entries.values.shape[1], {}
-        if summed is not None and self._member.coded():
+        if summed is not None and self.form.coded:
             blocks, values, touched = kept = summed.in_blocks()
             ids, width, places = blocks.numpy(), BLOCK, np.arange(len(blocks)) * BLOCK
             columns = {
@@ -106,12 +113,10 @@ class SparseKernelCall(_SparseCall, KernelCall):
         else:
             ids, (addresses, kept) = entries.ids, entries.addresses()
             columns = {"grad": addresses, TOUCHED.name: np.full(len(ids), _ONES.ctypes.data)}
-        if name := self._member.compact:
-            held = state.setdefault(self.params[0], {})
-            store, count = store_of(held.get(name)) or (
-                Store(self.params[0], getattr(torch, self._carried[0].dtype)),
-                0,
-            )
+        if name := _compact(self.form):
+            table, dtype = self.watch.params[0], getattr(torch, self._carried[0].dtype)
+            held = state.setdefault(table, {})
+            store, count = store_of(held.get(name)) or (Store(table, dtype), 0)
             slots, count = store.slots_for(ids, count)
             (ids, columns[name]), columns["grad"] = store.rows(count), np.full(count, _ZEROS.ctypes.data)
             columns["grad"][slots] = addresses
@@ -119,18 +124,23 @@ class SparseKernelCall(_SparseCall, KernelCall):
 
         pieces = np.empty((len(ids), 2 + len(self._carried)), np.int64)
         pieces[:, 0] = ids * width
-        pieces[:, 1] = np.minimum(width, self._length - pieces[:, 0]) if self._member.coded() else width
+        pieces[:, 1] = np.minimum(width, self.form.length - pieces[:, 0]) if self.form.coded else width
         for place, operand in enumerate(self._carried, 2):
             pieces[:, place] = columns[operand.name]
-        if _sweeps(self._member):
-            pieces = np.concatenate([pieces, _gaps(pieces, self._length)])
+        if self._sweeps:
+            pieces = np.concatenate([pieces, _gaps(pieces, self.form.length)])
         return _Pieces(pieces, summed and summed.values, kept, afterwards)
 
-    def prepare(self, staged: Staged, grad_factor: Any, deferred: Any = None) -> list[Callable[[], object]]:
+    def prepare(self, staged: Any, grad_factor: Any, deferred: Any) -> list[Write]:
         self._runner(staged, grad_factor)
         pieces = staged.rows.pieces
         threads = backends.threads_for(int(pieces[:, 1].sum()))
-        return [self._batch.launcher_for(pieces, threads), *staged.rows.afterwards]  # type: ignore[attr-defined]
+        assert isinstance(self._batch, cpu.ScatteredBatch)
+        return [
+            self._batch.launcher_for(pieces, threads),
+            *staged.rows.afterwards,
+            *self._dropping_counts(staged.states),
+        ]
 
 
 def _gaps(pieces: NDArray[np.int64], length: int) -> NDArray[np.int64]:
@@ -158,14 +168,17 @@ class SparsePlainCall(_SparseCall, PlainCall):
 
     def __init__(self, entry: Entry, graph: Graph, overlaps: bool) -> None:
         PlainCall.__init__(self, [entry], graph, None, overlaps)
-        self._watch(entry)
         has_blocks_in_rows = all(tensor.is_contiguous() for tensor in entry.tensors)
-        self._is_whole = _sweeps(entry.member) or (bool(entry.member.coded()) and not has_blocks_in_rows)
+        self._is_whole = _sweeps(self.form) or (bool(self.form.coded) and not has_blocks_in_rows)
 
-    def _staged_rows(self, grad: Tensor, state: State) -> _Gathered:
-        return _Gathered(rows_of(grad, self._dtype, self._position), grad)
+    def stage(self, state: State, all_grads: list[Any], readings: list[Reading]) -> Any:
+        if (grad := self._gradient(state, all_grads)) is None or (inputs := super().stage(state, [], readings)) is None:
+            return None
+        rows = rows_of(grad, self._dtype, self.positions[0])
+        return _Staged(inputs.by_name, inputs.states, _Gathered(rows, grad), None)
 
-    def _run(self, staged: Staged, inputs: dict[str, Any], deferred: Any, one_pass: Pass) -> list[Tensor]:
+    def _run(self, staged: Any, deferred: Any, one_pass: Pass) -> list[Tensor]:
+        inputs = staged.by_name
         rows, grad = staged.rows
         index: Any = (
             torch.unravel_index(rows.ids, grad.shape[: grad.sparse_dim()]) if grad.sparse_dim() != 1 else rows.ids
@@ -176,11 +189,12 @@ class SparsePlainCall(_SparseCall, PlainCall):
             dense, touched = torch.zeros_like(weight, dtype=self._dtype), torch.zeros_like(weight, dtype=torch.uint8)
             dense[index], touched[index] = by_row, 1
             dense = staged.rows.summed if grad.requires_grad else dense
-            return super()._run(staged, inputs | {"grad": [dense], TOUCHED.name: [touched]}, None, one_pass)
+            inputs |= {"grad": [dense], TOUCHED.name: [touched]}
+            return super()._run(staged, None, one_pass)
 
-        arrays = {o: inputs[o.name][0] for o in self._member.operands if o.scope > Scope.SCALAR}
+        arrays = {o: inputs[o.name][0] for o in self.form.operands if o.scope > Scope.SCALAR}
         places, given = dict.fromkeys(arrays, index), {"grad": [by_row]}
-        if self._member.coded():
+        if self.form.coded:
             blocks, values, touched = rows.in_blocks()
             elements = (blocks[:, None] * BLOCK + torch.arange(BLOCK, device=self.device)).flatten()
             elements = elements[elements < weight.numel()]

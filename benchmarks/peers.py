@@ -24,10 +24,18 @@ def _move(weight, grad, first, second):
         second[i] += grad[i]
 
 
-def traffic_only(shapes):
-    """Read four flat arrays and write three, with no optimizer and none of this library's code."""
-    arrays = [np.ones(sum(map(math.prod, shapes)), np.float32) for _ in range(4)]
-    return {"the same bytes, no maths": timed(lambda: _move(*arrays))}
+@numba.njit(parallel=True)
+def _move_one_moment(weight, grad, moment):
+    for i in numba.prange(len(weight)):
+        weight[i] += grad[i]
+        moment[i] += grad[i]
+
+
+def traffic_only(shapes, moments=2):
+    """Read flat arrays and write all but one, with no optimizer and none of this library's code."""
+    arrays = [np.ones(sum(map(math.prod, shapes)), np.float32) for _ in range(2 + moments)]
+    move = _move if moments == 2 else _move_one_moment
+    return {"the same bytes, no maths": timed(lambda: move(*arrays))}
 
 
 def clip_step_average(factory, params):

@@ -3,31 +3,27 @@
 import argparse
 from functools import partial
 
+import irregular
 import torch
 from peers import clip_step_average, compiled, traffic_only
+from races import compare, race
 
+import nesterov.torch
 from nesterov.lab.bench import shapes, table
 from nesterov.lab.bench.steps import alone, eager_peers, in_loop, one_group_each, ours, parameters, perceptron, stock
-from nesterov.lab.bench.timing import medians, timed
+from nesterov.lab.bench.timing import timed
 from nesterov.lab.reproduce.autoencoder import Autoencoder
 
 LARGE = {"ResNet-18": shapes.RESNET18, "GPT-2 small": shapes.GPT2_SMALL}
 SMALL = {"200 LoRA matrices": shapes.lora(200), "465 vectors of 256": [(256,)] * 465}
+HELD_OUT = {
+    "transformer of width 520": shapes.transformer(520, 7, 30011, 333),
+    "333 odd matrices": [(3 + number * 37 % 211, 5 + number * 53 % 389) for number in range(333)],
+    "2,000 LoRA matrices": shapes.lora(2000, 640, 4),
+    "4,650 vectors of 100": [(100,)] * 4650,
+}
 FUSED_ADAM = {"torch Adam, fused": stock("Adam", fused=True)}
 BF16, INT8 = torch.bfloat16, torch.int8
-
-
-def compare(work, sampler, *rivals, seconds=2.0):
-    """Time our sampler among all rivals. Each rival is ({name: sampler}, target); its fastest counts."""
-    times = medians({"ours": sampler, **{name: s for peers, _ in rivals for name, s in peers.items()}}, seconds, 9)
-    for peers, target in rivals:
-        table.print_row(work, times["ours"], {name: times[name] for name in peers}, target)
-
-
-def race(work, sampler, factory, *rivals, **options):
-    """The same, with optimizer factories that `sampler` turns into samplers."""
-    built = [({name: sampler(peer) for name, peer in peers.items()}, target) for peers, target in rivals]
-    compare(work, sampler(factory), *built, **options)
 
 
 def large():
@@ -52,12 +48,17 @@ def small():
         race(f"NAdam, {name}, one group each", grouped, ours("NAdam"), (FUSED_ADAM, 2.5))
 
 
-def loop():
+def loop_models():
     models = [(perceptron(784, width, width, 10), torch.rand(128, 784)) for width in (280, 700, 1400, 2080)]
     for model, batch in [*models, (Autoencoder(), torch.rand(128, 1, 28, 28))]:
         kind = "autoencoder" if isinstance(model, Autoencoder) else "MLP"
-        work = f"NAdam in a loop, {kind} of {sum(p.numel() for p in model.parameters()) / 1e6:.1f} M"
-        race(work, partial(in_loop, model=model, batch=batch), ours("NAdam"), (FUSED_ADAM, 1), seconds=3)
+        yield f"{kind} of {sum(p.numel() for p in model.parameters()) / 1e6:.1f} M", model, batch
+
+
+def loop():
+    for name, model, batch in loop_models():
+        on = partial(in_loop, model=model, batch=batch)
+        race(f"NAdam in a loop, {name}", on, ours("NAdam"), (FUSED_ADAM, 1), seconds=3)
 
 
 def family():
@@ -98,15 +99,26 @@ def one_pass():
 
 def held_out():
     """Shapes that no constant was tuned on."""
-    odd = [(3 + number * 37 % 211, 5 + number * 53 % 389) for number in range(333)]
-    for name, sizes, target in [
-        ("transformer of width 520", shapes.transformer(520, 7, 30011, 333), 1),
-        ("333 odd matrices", odd, 1),
-        ("2,000 LoRA matrices", shapes.lora(2000, 640, 4), 2.5),
-        ("4,650 vectors of 100", [(100,)] * 4650, 2.5),
-    ]:
-        rivals = (eager_peers("NAdam"), 3), (FUSED_ADAM, target)
+    for name, sizes in HELD_OUT.items():
+        rivals = (eager_peers("NAdam"), 3), (FUSED_ADAM, 2.5 if len(sizes) > 1000 else 1)
         race(f"NAdam, {name}", partial(alone, shapes=sizes), ours("NAdam"), *rivals)
+
+
+def own_rules():
+    from lamb import lamb
+    from lion import lion
+    from timm_optim import timm_module
+
+    for name, sizes in {"GPT-2 small": shapes.GPT2_SMALL, "200 LoRA matrices": shapes.lora(200)}.items():
+        on = partial(alone, shapes=sizes)
+        for rule, kind, options in ((lion, "Lion", {}), (lamb, "Lamb", {"max_grad_norm": None})):
+            theirs = partial(getattr(timm_module(kind.lower()), kind), weight_decay=0.01, **options)
+            rivals = [({f"timm's, foreach={each}": on(partial(theirs, foreach=each)) for each in (False, True)}, 3)]
+            if rule is lion and name in LARGE:
+                rivals.append((traffic_only(sizes, moments=1), 0.9))
+            compare(
+                f"{kind}, {name}", on(partial(nesterov.torch.from_rule(rule), weight_decay=0.01)), *rivals, seconds=4
+            )
 
 
 def gpu():
@@ -133,7 +145,13 @@ def gpu():
         race(f"NAdam, {name}", partial(on_gpu, shapes=sizes), ours("NAdam"), (foreach, 2), (fused, 1))
 
 
-SUITES = {suite.__name__: suite for suite in (large, small, loop, family, compact, one_pass, held_out, gpu)}
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        *(large, small, loop, family, compact, one_pass, held_out, own_rules),
+        *(irregular.sparse, irregular.sparse_momentum, irregular.experts, irregular.plain, irregular.backward, gpu),
+    )
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -127,6 +127,10 @@ def _mach_o_imports(code: bytes) -> Iterator[int]:
 def _resolve(symbols: list[str]) -> None:
     """LLVM says nothing of a function that it cannot find, and the kernel then jumps to address zero."""
     binding = _llvm()
+    if os.name == "nt":  # LLVM would take the first DLL that has the name, which can be the legacy msvcrt.dll
+        runtime = ctypes.CDLL("ucrtbase")
+        for name in (name for name in symbols if hasattr(runtime, name)):
+            binding.add_symbol(name, ctypes.cast(runtime[name], ctypes.c_void_p).value)
     if missing := [name for name in symbols if not binding.address_of_symbol(name)]:
         raise RuntimeError(f"a kernel calls {', '.join(missing)}, which this process does not have")
 

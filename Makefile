@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: reproduce test lint docs benchmark test-gpu benchmark-gpu test-tensorflow test-install
+.PHONY: reproduce test lint docs benchmark test-gpu benchmark-gpu test-tensorflow test-install test-platforms
 
 reproduce: .venv/lab
 	$(BIN)/nesterov reproduce $(ARGS)
@@ -37,6 +37,9 @@ test-tensorflow:
 
 test-install: .venv/dev
 	$(BIN)/python tests/installs.py
+
+test-platforms: .venv/dev
+	$(BIN)/python tests/platforms/run.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

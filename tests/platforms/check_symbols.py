@@ -6,7 +6,7 @@ from llvmlite import binding
 
 from nesterov import _fallbacks
 from nesterov.kernels.cpu import arithmetic, builder
-from nesterov.kernels.cpu.compiler import imported_symbols
+from nesterov.kernels.cpu.symbols import imported_symbols
 from nesterov.numpy import from_rule
 from nesterov.rules import rule
 

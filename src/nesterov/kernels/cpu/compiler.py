@@ -15,6 +15,7 @@ from ..nodes import Operand
 from .elementary import lowered
 from .loops import Loops
 from .scattered import ScatteredLoops
+from .symbols import imported_symbols
 
 _EntryPoint = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
@@ -90,6 +91,17 @@ def optimized(
     return module, machine, loops.row_length
 
 
+def _resolve(symbols: list[str]) -> None:
+    """LLVM says nothing of a function that it cannot find, and the kernel then jumps to address zero."""
+    binding = _llvm()
+    if os.name == "nt":  # LLVM would take the first DLL that has the name, which can be the legacy msvcrt.dll
+        runtime = ctypes.CDLL("ucrtbase")
+        for name in (name for name in symbols if hasattr(runtime, name)):
+            binding.add_symbol(name, ctypes.cast(runtime[name], ctypes.c_void_p).value)
+    if missing := [name for name in symbols if not binding.address_of_symbol(name)]:
+        raise RuntimeError(f"a kernel calls {', '.join(missing)}, which this process does not have")
+
+
 @cache
 def compiled(operands: tuple[Operand, ...], one_pass: Pass, carried: tuple[Operand, ...] = ()) -> Kernel:
     """With `carried` operands, the kernel covers scattered pieces of one tensor."""
@@ -97,7 +109,11 @@ def compiled(operands: tuple[Operand, ...], one_pass: Pass, carried: tuple[Opera
         module, machine, row_length = optimized(operands, one_pass, this_processor(), carried)
         binding = _llvm()
         binding.check_jit_execution()  # a system that forbids new machine code raises here, and does not crash later
-        engine = binding.create_mcjit_compiler(module, machine)
+        code = machine.emit_object(module)
+        # The engine comes first, as LLVM does not search the process for symbols until there is one.
+        engine = binding.create_mcjit_compiler(binding.parse_assembly(f'target triple = "{module.triple}"'), machine)
+        _resolve(imported_symbols(code))
+        engine.add_object_file(binding.ObjectFileRef.from_data(code))
         engine.finalize_object()
         prepare, work, run = (_EntryPoint(engine.get_function_address(name)) for name in ("prepare", "work", "run"))
         return Kernel(prepare, work, run, row_length, engine)

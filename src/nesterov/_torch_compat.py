@@ -35,7 +35,8 @@ def _description(t: Any) -> Any:
 
 def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A check that other tensors have the type, dtype, device, sizes and strides of these. It keeps none alive."""
-    return _guard_maker()(tensors)
+    has_repeats = len({*map(id, tensors)}) < len(tensors)  # torch's guard fails any tensor that it meets twice
+    return described_guard(tensors) if has_repeats else _guard_maker()(tensors)
 
 
 @cache

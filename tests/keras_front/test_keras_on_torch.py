@@ -33,7 +33,12 @@ def stepped(grads=GRADS):
 @pytest.mark.parametrize("make", [Nadam, from_rule(lion)])
 def test_a_step_is_one_call_of_the_kernel(make, monkeypatch):
     calls, launcher = [], CpuBatch.launcher
-    monkeypatch.setattr(CpuBatch, "launcher", lambda batch, last: calls.append(batch) or launcher(batch, last))
+
+    def counting_launcher(batch, last):
+        launch = launcher(batch, last)
+        return lambda: calls.append(batch) or launch()
+
+    monkeypatch.setattr(CpuBatch, "launcher", counting_launcher)
     weights = [keras.Variable(THETA, dtype="float32") for _ in range(5)]
     optimizer = make(0.1, weight_decay=0.1)
     optimizer.exclude_from_weight_decay(weights[:2])

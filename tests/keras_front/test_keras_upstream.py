@@ -49,7 +49,9 @@ def another_argument(patch):
             self.update_step(grad, variable, rate)
 
     patch.setattr(Base, "_backend_update_step", update_step)
-    patch.setattr(Base, "_backend_apply_gradients", lambda self, *a: self._backend_update_step(*a, self.learning_rate, ""))
+    patch.setattr(
+        Base, "_backend_apply_gradients", lambda self, *a: self._backend_update_step(*a, self.learning_rate, "")
+    )
 
 
 def no_helpers(patch):

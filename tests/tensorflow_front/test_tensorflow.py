@@ -65,6 +65,9 @@ def test_a_checkpoint_of_tensorflow_holds_all_the_state(tmp_path):
 
 
 def test_a_rule_that_is_not_linear_gets_the_sum_of_repeated_rows():
-    sparse, weight = tf.IndexedSlices(tf.ones((2, 1)), tf.constant([1, 1]), tf.constant([2, 1])), tf.Variable([[0.0]] * 2)
+    sparse, weight = (
+        tf.IndexedSlices(tf.ones((2, 1)), tf.constant([1, 1]), tf.constant([2, 1])),
+        tf.Variable([[0.0]] * 2),
+    )
     ours.from_rule(rule()(lambda xp, weight, grad, state, t: grad**2))().apply([sparse], [weight])
     np.testing.assert_array_equal(weight, [[0], [-4]])

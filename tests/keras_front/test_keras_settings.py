@@ -1,7 +1,6 @@
 """A setting that is assigned later takes effect, or is refused. Holds on every back end."""
 
 import keras
-import numpy as np
 import pytest
 from keras_front.driver import BACK_END, stepper
 from numpy_front.problem import GRADIENTS, THETA, assert_same_path

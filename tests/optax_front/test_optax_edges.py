@@ -28,6 +28,13 @@ def test_format_1_continues(label):
     assert_same_path(optax_steps(label, run["weight"], run["state"], AFTER)[0], run["later"], 1e-6)
 
 
+@pytest.mark.parametrize("momentum", [None, 0.9])
+@pytest.mark.parametrize(("variant", "place"), [("optax", 1), ("paper", 1), ("keras", 0), ("sutskever", 0)])
+def test_the_variant_alone_places_the_rate_in_the_state(variant, place, momentum):
+    state = sgd(optax.constant_schedule(0.1), momentum, variant=variant).init(0.0)
+    assert isinstance(state[place], optax.ScaleByScheduleState)
+
+
 @pytest.mark.parametrize(
     "transform",
     [adamw(0.1), nadamw(0.1, mask=lambda _: True), sgd(0.1, 0.9), from_rule(lamb)(0.1), from_rule(anchored)()],

@@ -59,4 +59,4 @@ def working_dtype(dtype: Any) -> str:
 def may_have_shape(gradient: Any, shape: Sequence[int]) -> bool:
     if NAME == "tensorflow":
         return _tensorflow.may_have_shape(value_of(gradient), shape)
-    return np.shape(gradient) == shape
+    return bool(np.shape(gradient) == shape)

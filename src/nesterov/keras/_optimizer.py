@@ -82,11 +82,11 @@ class RuleOptimizer(ConfiguredOptimizer, _private.TakesWholeSteps):
         call = _Call()
         if NAME != "torch":  # what is computed inside a conditional of a graph cannot leave it
             call.advance = self._advancer(self.learning_rate)
-        vars(self)["_calls"] = (*self._calls, call)  # past Keras's tracking of attributes, which is slow
+        self.__dict__["_calls"] = (*self._calls, call)  # past Keras's tracking of attributes, which is slow
         try:
             super().apply(grads, variables)
         finally:
-            vars(self)["_calls"] = tuple(other for other in self._calls if other is not call)
+            self.__dict__["_calls"] = tuple(other for other in self._calls if other is not call)
         if call.advance:
             call.advance()
 

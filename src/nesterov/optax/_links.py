@@ -59,9 +59,10 @@ def rule_link(
 
 
 def with_rate(
-    formula: Formula, link: optax.GradientTransformation, learning_rate: optax.ScalarOrSchedule
+    rule: Rule, variant: str, link: optax.GradientTransformation, learning_rate: optax.ScalarOrSchedule
 ) -> list[optax.GradientTransformation]:
-    """The link and the rate, which comes first if the formula keeps it inside a moment."""
+    """A momentum's link and the rate, which comes first if the variant keeps it inside the momentum."""
+    formula, _, _ = split(rule, {"variant": variant, "momentum": 0.5})  # without one, the order is the same
     rate = optax.scale_by_learning_rate(learning_rate)
     is_inside = setting("lr") in operands_of(value.node for value in on_placeholders(formula).assigned.values())
     return [rate, link] if is_inside else [link, rate]

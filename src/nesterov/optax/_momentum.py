@@ -5,7 +5,7 @@ from typing import Any
 import optax
 
 from nesterov._renames import Renames
-from nesterov.kernels.tracing import outline, split
+from nesterov.kernels.tracing import outline
 from nesterov.rules import Array
 from nesterov.rules.momentum import sgd as sgd_rule
 from nesterov.rules.rmsprop import rmsprop as rmsprop_rule
@@ -50,9 +50,10 @@ def sgd(
         >>> round(float(update), 3)
         -0.19
     """
-    arguments = {"momentum": momentum, "nesterov": nesterov, "variant": variant, "momentum_schedule": momentum_schedule}
-    formula, _ = checked(sgd_rule, _RENAMES, **arguments)
-    return optax.chain(*with_rate(formula, _trace(accumulator_dtype, **arguments), learning_rate))
+    trace = _trace(
+        accumulator_dtype, momentum=momentum, nesterov=nesterov, variant=variant, momentum_schedule=momentum_schedule
+    )
+    return optax.chain(*with_rate(sgd_rule, variant, trace, learning_rate))
 
 
 def rmsprop(
@@ -88,11 +89,10 @@ def rmsprop(
     }  # fmt: skip
     momenta = {"momentum": momentum, "nesterov": nesterov, "momentum_schedule": momentum_schedule}
     checked(rmsprop_rule, _RENAMES, **scaling, **momenta)
-    # The rate has its place in the state even without a momentum, so that place is read from a formula with one.
-    with_momentum, _, _ = split(rmsprop_rule, {"variant": variant, "momentum": 1.0})
 
     formula, keywords = checked(rmsprop_rule, _RENAMES, **scaling)
     counterpart = optax.scale_by_stddev if centered else optax.scale_by_rms
     state_type = type(counterpart(bias_correction=outline(formula).reads_step).init(()))  # optax exports two of four
     direction = rule_link(rmsprop_rule, keywords, state_type, _RMS_FIELDS, None, nu=initial_scale)
-    return optax.chain(direction, *with_rate(with_momentum, _trace(None, variant="optax", **momenta), learning_rate))
+    trace = _trace(None, variant="optax", **momenta)
+    return optax.chain(direction, *with_rate(rmsprop_rule, variant, trace, learning_rate))

@@ -39,23 +39,22 @@ class FusedStep:
         """Take the step and advance all state, or say that it needs ordinary operations."""
         if may_be_stateless():
             return False
-        params, arranged = [variable.value for variable in variables], self._arrangement
-        identities = {*map(id, params)}
-        if len(identities) < len(params):  # Keras steps a variable as often as it is listed
+        identities, arranged = {*map(id, variables)}, self._arrangement
+        if len(identities) < len(variables):  # Keras steps a variable as often as it is listed
             return False
         if arranged is None or arranged.needs != settings.needs.state or not arranged.positions.keys() >= identities:
             recipe = self._recipe(settings, False, frozenset())
             arranged = self._arrangement = _Arrangement(self._state, settings, recipe)
 
         placed: list[Any] = [None] * len(arranged.positions)
-        for param, grad in zip(params, grads, strict=True):
-            placed[arranged.positions[id(param)]] = grad if isinstance(grad, Tensor) else ops.convert_to_tensor(grad)
+        for position, grad in zip(map(arranged.positions.__getitem__, map(id, variables)), grads, strict=True):
+            placed[position] = grad if isinstance(grad, Tensor) else ops.convert_to_tensor(grad)
         rate = _scalar(rate)
         for group in arranged.groups:
             group["lr"], group["settings"] = rate, settings
         arranged.load(_scalar(iterations))
         self._engine.step(arranged.groups, arranged.held, self._read, grads=placed)
-        if not arranged.store(params[0]):
+        if not arranged.store(variables[0].value):
             self._arrangement = None
         return True
 
@@ -107,7 +106,8 @@ class _Arrangement:
                     slots = self._slots[param] = state.slots_of(index, settings)
                     values = {name: slot.value for name, slot in slots.items()}
                     self.held[param] = values | {name: row[place] for name, row in rows.items()}
-        self.positions = {id(param): position for position, param in enumerate(self.held)}
+        order = chain.from_iterable(kinds.values())
+        self.positions = {id(state.weights[index]): position for position, index in enumerate(order)}
         self._tensors = [*chain.from_iterable(map(dict.values, self.held.values()))]
         scalars = [(param, name) for param, slots in self._slots.items() for name in slots if name in counters]
         self._scalars = [self._slots[param][name].value.detach() for param, name in scalars]

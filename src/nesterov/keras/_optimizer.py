@@ -188,5 +188,6 @@ def _check_shapes(grads: Sequence[Array], variables: Sequence[Variable]) -> None
     if len(grads) != len(variables):
         raise ValueError(f"there are {len(variables)} variables, but {len(grads)} gradients")
     for grad, variable in zip(grads, variables, strict=True):
-        if grad is not None and not may_have_shape(grad, variable.shape):
+        is_plainly_right = NAME == "torch" and getattr(grad, "shape", None) == variable.shape  # it runs at every step
+        if not (is_plainly_right or grad is None or may_have_shape(grad, variable.shape)):
             raise ValueError(f"{variable.name} has shape {variable.shape}, but its gradient has {np.shape(grad)}")

@@ -6,14 +6,14 @@ import numba
 import numpy as np
 import torch
 
-from nesterov.lab.bench.steps import waiter
+from nesterov.lab.bench.steps import timed_on
 from nesterov.lab.bench.timing import timed
 
 
 def compiled(params):
     torch.compiler.reset()
     optimizer = torch.optim.NAdam(params)
-    return timed(torch.compile(optimizer.step), waiter(params[0].device.type))
+    return timed_on(params[0].device.type, torch.compile(optimizer.step))
 
 
 @numba.njit(parallel=True)

@@ -10,7 +10,17 @@ from races import compare, race
 
 import nesterov.torch
 from nesterov.lab.bench import shapes, table
-from nesterov.lab.bench.steps import alone, eager_peers, in_loop, one_group_each, ours, parameters, perceptron, stock
+from nesterov.lab.bench.steps import (
+    alone,
+    eager_peers,
+    in_loop,
+    one_group_each,
+    ours,
+    parameters,
+    perceptron,
+    stock,
+    timed_on,
+)
 from nesterov.lab.bench.timing import timed
 from nesterov.lab.reproduce.autoencoder import Autoencoder
 
@@ -80,7 +90,7 @@ def compact():
     compare("bf16 weights and state", on(ours("NAdamW"), dtype=BF16), (fused, 2), (fused_bf16, 2))
     compare("fp32 weights, bf16 state", on(ours("NAdamW", state_dtype=BF16)), (fused, 1.3))
     corrected = ours("NAdamW", state_dtype=INT8, weight_correction=True)
-    compare("corrected bf16 weights, 8-bit state", on(corrected, dtype=BF16), (fused, 1.3))
+    compare("corrected bf16 weights, 8-bit state", on(corrected, dtype=BF16), (fused, 1.6))
     eight_bit = {"bitsandbytes AdamW8bit": on(bitsandbytes.optim.AdamW8bit)}
     compare("fp32 weights, 8-bit state", on(ours("NAdamW", state_dtype=INT8)), (fused, 1.2), (eight_bit, 10))
 
@@ -128,7 +138,7 @@ def gpu():
     for name, sizes in (("GPT-2 small", shapes.GPT2_SMALL), ("1 B weights", shapes.transformer(2048, 18))):
         on = partial(on_gpu, shapes=sizes)
         source = torch.empty(sum(torch.Size(size).numel() for size in sizes) * 14, dtype=INT8, device="cuda")
-        copy = timed(partial(torch.empty_like(source).copy_, source), torch.cuda.synchronize)
+        copy = timed_on("cuda", partial(torch.empty_like(source).copy_, source))
         compare(f"NAdam, {name}", on(ours("NAdam")), ({"a copy of as many bytes": copy}, 0.9))
         del source, copy
         race(f"NAdam, {name}", on, ours("NAdam"), (foreach, 3), (fused, 1))

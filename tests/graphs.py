@@ -18,6 +18,7 @@ def compiled_by(dtype, norm=False, kind=NAdam, **options):
 
 GRAPHS = {
     **{name: partial(compiled_by, getattr(torch, name)) for name in ("float64", "float32", "bfloat16", "float16")},
+    "8-bit": partial(compiled_by, torch.float32, state_dtype=torch.int8),
     "corrected": partial(compiled_by, torch.bfloat16, state_dtype=torch.int8, weight_correction=True, ema_decay=0.9),
     "norm": partial(compiled_by, torch.bfloat16, norm=True),
 }

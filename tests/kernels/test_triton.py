@@ -20,18 +20,32 @@ from nesterov.torch._engine import backends, first_use
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_byte_of_an_aligned_tile_moves_in_16_byte_accesses(capability):
+@pytest.fixture(scope="module", params=[80, 90])
+def cubins(request):
     script = Path(__file__).with_name("compile_for_gpus.py")
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    result = subprocess.run([sys.executable, script, str(capability)], env=environment, capture_output=True, text=True)
+    command = [sys.executable, script, str(request.param)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    bytes_read_and_written_per_element = json.loads(result.stdout)
+    return json.loads(result.stdout)
+
+
+@pytest.mark.xdist_group("cubins")
+def test_kernels_leave_room_for_other_warps_and_spill_nothing(cubins):
+    assert {cubin["spilt bytes"] for cubin in cubins.values()} == {0}
+    assert min(cubins[name]["occupancy"] for name in ("float32", "bfloat16", "float16", "norm")) >= 0.5
+    assert min(cubins[name]["occupancy"] for name in ("8-bit", "corrected")) >= 0.25
+
+
+@pytest.mark.xdist_group("cubins")
+def test_every_byte_of_an_aligned_tile_moves_in_16_byte_accesses(cubins):
+    bytes_read_and_written_per_element = {name: cubin["wide bytes"] for name, cubin in cubins.items()}
     assert bytes_read_and_written_per_element == {
         "float64": [32, 24],
         "float32": [16, 12],
         "bfloat16": [8, 6],
         "float16": [12, 10],
+        "8-bit": [10, 6],
         "corrected": [11, 9],
         "norm": [2, 0],
     }
@@ -66,6 +80,23 @@ def test_right_kernels_pass_the_first_use_check(case, device):
 def test_every_mode_passes_the_first_use_check(mode, device):
     params = weights([(4100,)], device=device)
     assert passes_first_use(mode.build(EACH_CLASS[3], params, ema_decay=0.9, max_grad_norm=1.0))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_16_bit_tensor_as_the_rate_passes_the_first_use_check(dtype, device):
+    assert passes_first_use(NAdam(weights(device=device), lr=torch.tensor(0.01, dtype=dtype, device=device)))
+
+
+def test_gradients_at_any_address_of_a_bucket_are_read_rightly(device):
+    shapes = [(3,), (5000,), (2,), (9001,)]
+    ours, theirs = NAdam(weights(shapes, torch.float32, device)), torch.optim.NAdam(weights(shapes, torch.float32))
+    bucket = torch.randn(14006, generator=torch.Generator().manual_seed(0))
+    for optimizer, grads in ((ours, bucket.to(device)), (theirs, bucket)):
+        for param, grad in zip(params_of(optimizer), grads.split([size for (size,) in shapes]), strict=True):
+            param.grad = grad
+        optimizer.step()
+    assert set(ours.paths().values()) == {"gpu"}
+    assert_matches(ours, theirs)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from nesterov.rules.egd import egd
 from ._egd_probes import Probe, measure
 from ._engine.recipe import Group
 from ._engine.sharding import has_other_processes
-from ._engine.views import real
+from ._engine.views import numbers_of, real
 from ._groups import Extras
 from ._optimizer import FusedOptimizer
 
@@ -107,9 +107,7 @@ class EGD(FusedOptimizer):
             raise RuntimeError(_CONTRACT)
         if has_other_processes():
             raise RuntimeError("EGD runs in one process: DDP and FSDP do not reduce second derivatives")
-        due = {
-            p: count for group in self.param_groups for p in group["params"] if (count := self._probes_due(p, group))
-        }
+        due = self._probes_due()
         expects_probe = not due.keys() <= self._unused
         try:
             return self._probed_loss(closure, due, expects_probe)
@@ -129,13 +127,15 @@ class EGD(FusedOptimizer):
             self._probes = measure(loss, members, self.state, count)
         return loss.detach()
 
-    def _probes_due(self, param: Tensor, group: Group) -> int:
-        state = self.state.get(param, {})
-        if not param.requires_grad:
-            return 0
-        if not state.get("probes"):
-            return int(group["initial_probes"])
-        return int(float(state["step"]) - state["probed_at"] >= group["probe_every"])
+    def _probes_due(self) -> dict[Tensor, int]:
+        members = [(p, group) for group in self.param_groups for p in group["params"] if p.requires_grad]
+        probed = {p: state for p, _ in members if (state := self.state.get(p, {})).get("probes")}
+        steps = dict(zip(probed, numbers_of([state["step"] for state in probed.values()]), strict=True))
+        return {
+            p: 1 if p in probed else group["initial_probes"]
+            for p, group in members
+            if p not in probed or steps[p] - probed[p]["probed_at"] >= group["probe_every"]
+        }
 
     def _differentiate(self, loss: Any, keep_graph: bool) -> None:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -160,8 +160,9 @@ class EGD(FusedOptimizer):
             if "curvature" in state and "probes" not in state:
                 state.update(probes=0, probed_at=0)
         if probes and (grad_factor is None or not math.isnan(grad_factor)):  # a skipped step leaves no trace
-            for param, mean_square, count in probes:
+            steps = numbers_of([self.state[probe.param]["step"] for probe in probes])
+            for (param, mean_square, count), step in zip(probes, steps, strict=True):
                 state = self.state[param]
-                state.update(probes=state["probes"] + count, probed_at=int(state["step"]))
+                state.update(probes=state["probes"] + count, probed_at=int(step))
                 curvature = real(state["curvature"])
                 curvature.lerp_(mean_square.to(curvature.dtype), count / state["probes"])

@@ -11,11 +11,8 @@ from torch import Tensor
 from ..batch import Batch
 from ..graph import Graph, Pass, Reduction
 from ..table import chunks_of
-from .compiler import Kernels, compiled
+from .compiler import OPTIONS, Kernels, compiled
 from .source import PREPARE_LANES
-
-# The hash of `dither` wraps around, and newer releases of Triton fuse no multiply-add unless they are asked to.
-_OPTIONS = {"sanitize_overflow": False, "enable_fp_fusion": True}
 
 
 class GpuBatch(Batch):
@@ -59,8 +56,8 @@ class GpuBatch(Batch):
         with torch.cuda.device_of(self._cells):  # Triton launches on that device's current stream
             if is_first:  # the passes of one step share their table
                 self._upload()
-            kernels.prepare[(-(-columns // PREPARE_LANES),)](*tables, columns, num_warps=1, **_OPTIONS)
-            kernels.work[(len(self._chunks),)](*tables, self._chunks, columns, num_warps=kernels.warps, **_OPTIONS)
+            kernels.prepare[(-(-columns // PREPARE_LANES),)](*tables, columns, num_warps=1, **OPTIONS)
+            kernels.work[(len(self._chunks),)](*tables, self._chunks, columns, num_warps=kernels.warps, **OPTIONS)
 
     def _upload(self) -> None:
         """Send the table from a copy of its own, since the host runs ahead and will edit it for later steps.

@@ -9,6 +9,9 @@ from ..graph import Pass
 from ..nodes import ITEM_SIZES, Operand, Scope
 from .source import TILE, Source
 
+# The hash of `dither` wraps around, and newer releases of Triton fuse no multiply-add unless they are asked to.
+OPTIONS = {"sanitize_overflow": False, "enable_fp_fusion": True}
+
 
 class Kernels(NamedTuple):
     prepare: Any

@@ -59,7 +59,7 @@ class Source:
             chunk=CHUNK,
             tile=TILE,
             tail_tile=TAIL_TILE,
-            addresses=" | ".join(name for operand, name in self._arrays.items() if operand.scope == Scope.ELEMENT),
+            addresses=" | ".join(["start", *(name for operand, name in self._arrays.items() if _must_align(operand))]),
             prologue=_block(self._prologue(), 1),
             setup=_block(self._setup(), 2),
             aligned_tile=_block(self._tile("a", TILE, aligned=True), 3),
@@ -105,7 +105,7 @@ class Source:
         yield f"{blocks} = tl.arange(0, {size // BLOCK})[:, None]"
         yield f"{elements} = {blocks} * {BLOCK} + tl.arange(0, {BLOCK})[None, :]"
 
-        def place(operand: Operand) -> str:
+        def place(operand: Operand, aligned: bool = aligned) -> str:
             pointer = _pointer(f"({self._arrays[operand]} + {_bytes_before('at', operand)})", operand.dtype)
             if operand.scope == Scope.BLOCK:
                 return f"{pointer} + {blocks}"
@@ -119,7 +119,15 @@ class Source:
         def load(node: Node) -> str:
             if node.op == "index":
                 return f"start.to(tl.int32) + at + {elements}"
+            if aligned and node.detail.name == "grad":
+                return "gradient"
             return f"tl.load({place(node.detail)}{mask(node.detail, ', other=0')})"
+
+        if aligned and (grad := next((operand for operand in self._arrays if operand.name == "grad"), None)):
+            yield f"if ({self._arrays[grad]} & 15) == 0:"
+            yield f"    gradient = tl.load({place(grad)})"
+            yield "else:"
+            yield f"    gradient = tl.load({place(grad, aligned=False)})"
 
         # Triton's interpreter cannot broadcast a mask, so one that the prologue left is compared at full size.
         masks = {
@@ -142,6 +150,11 @@ class Source:
         for place, reduction in enumerate(self._pass.reductions):
             part = f"(tl.load({self._cell(reduction.parts)}) + {_bytes_before('start', reduction.parts)})"
             yield f"tl.store({_pointer(part, 'float64')}, total{place})"
+
+
+def _must_align(operand: Operand) -> bool:
+    """DDP's buckets put gradients at any address, so a gradient's alignment decides only how it is read itself."""
+    return operand.scope == Scope.ELEMENT and operand.name != "grad"
 
 
 def _reduce(op: str, total: str, values: str) -> Iterator[str]:

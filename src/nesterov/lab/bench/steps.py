@@ -16,6 +16,8 @@ from .timing import Sampler, timed
 
 Factory: TypeAlias = Callable[[Any], torch.optim.Optimizer]
 
+_STEPS_FOR_EACH_WAIT = 10
+
 
 def ours(name: str, **options: Any) -> Factory:
     return partial(getattr(nesterov.torch, name), **options)
@@ -46,6 +48,10 @@ def waiter(device: str) -> Callable[[], object]:
     return (lambda: None) if device == "cpu" else partial(torch.accelerator.synchronize, device)
 
 
+def timed_on(device: str, work: Callable[[], object]) -> Sampler:
+    return timed(work, waiter(device), repeats=1 if device == "cpu" else _STEPS_FOR_EACH_WAIT)
+
+
 def one_group_each(factory: Factory) -> Factory:
     def build(params: Iterable[Tensor]) -> torch.optim.Optimizer:
         return factory([{"params": [param], "lr": 1e-3 * 0.999**depth} for depth, param in enumerate(params)])
@@ -54,7 +60,7 @@ def one_group_each(factory: Factory) -> Factory:
 
 
 def alone(factory: Factory, shapes: Shapes, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Sampler:
-    return timed(factory(parameters(shapes, device, dtype)).step, waiter(device))
+    return timed_on(device, factory(parameters(shapes, device, dtype)).step)
 
 
 def in_loop(factory: Factory, model: nn.Module, batch: Tensor) -> Sampler:

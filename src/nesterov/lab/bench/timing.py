@@ -12,15 +12,17 @@ Sampler: TypeAlias = Callable[[], float]
 _TURN_SECONDS = 0.02
 
 
-def timed(work: Callable[[], object], wait: Callable[[], object] = lambda: None) -> Sampler:
-    """`wait` blocks until a device has finished."""
+def timed(work: Callable[[], object], wait: Callable[[], object] = lambda: None, repeats: int = 1) -> Sampler:
+    """`wait` blocks until a device has finished. Between `repeats` the host runs ahead of it, as in training."""
+    turns = range(repeats)
 
     def sample() -> float:
         wait()
         start = time.perf_counter()
-        work()
+        for _ in turns:
+            work()
         wait()
-        return time.perf_counter() - start
+        return (time.perf_counter() - start) / repeats
 
     return sample
 

@@ -18,7 +18,7 @@ from .member import Member, guard_of
 from .recipe import Reading
 from .sharding import holders_of
 from .state import State
-from .views import real
+from .views import numbers_of, real
 from .watch import Watch
 from .workspace import Transform
 
@@ -96,10 +96,7 @@ class Call(ABC):
             return {}
         if is_capturing(self.device):
             raise RuntimeError("a function of the step cannot be captured; use one from nesterov.schedules")
-        counters = [held["step"] for held in states]
-        taken = (
-            [*map(Tensor.item, counters)] if counters[0].is_cpu else torch.cat([*map(torch.ravel, counters)]).tolist()
-        )
+        taken = numbers_of([held["step"] for held in states])
         steps = [int(count) + 1 + repeats for count, repeats in zip(taken, self._repeats, strict=True)]
         return called(self.recipe.formula, self.recipe.functions, steps)
 

@@ -17,7 +17,8 @@ from nesterov.kernels.table import CHUNK, settings_of
 from .backends import Backend
 
 _MARGIN = 16  # elements on either side, which must not change
-_LENGTHS, _MISALIGNMENTS = (CHUNK + CHUNK // 2 + 77, 300), (0, 1)  # whole tiles and a tail, and neither
+# Whole tiles and a tail; a tensor that is misaligned; one whose gradient alone is.
+_LENGTHS, _MISALIGNMENTS, _GRAD_MISALIGNMENTS = (CHUNK + CHUNK // 2 + 77, 300, CHUNK // 4), (0, 1, 0), (0, 1, 1)
 _TIPPED_ELEMENTS = 3
 
 
@@ -27,12 +28,12 @@ _TIPPED_ELEMENTS = 3
 def check(backend: Backend, graph: Graph, signed_state: frozenset[str], device: torch.device) -> None:
     """Raise if the kernels are missing or wrong."""
     generator, signed = torch.Generator().manual_seed(0), {"weight", "grad", *signed_state}
-    batch = backend.batch(graph, _LENGTHS, [0, 0])
+    batch = backend.batch(graph, _LENGTHS, [0] * len(_LENGTHS))
     given = [operand for operand in graph.operands if operand not in batch.scratch]
     expected = {
         o: [_memory(o, n, o.name in signed, generator) for n in _LENGTHS] for o in given if o.scope > Scope.NUMBER
     }
-    actual = {operand: [memory.to(device, copy=True) for memory in both] for operand, both in expected.items()}
+    actual = {operand: [memory.to(device, copy=True) for memory in each] for operand, each in expected.items()}
 
     inputs: dict[str, Any] = {o.name: _views(o, expected[o]) if o in expected else _number(o) for o in given}
     batch.table.write_settings(*map(_number, settings_of(graph.operands)))
@@ -40,11 +41,11 @@ def check(backend: Backend, graph: Graph, signed_state: frozenset[str], device: 
         if operand.scope > Scope.NUMBER:
             batch.table[operand.name] = [view.data_ptr() for view in _views(operand, actual[operand])]
         elif operand.scope == Scope.NUMBER:
-            batch.table[operand.name] = [_number(operand)] * 2
+            batch.table[operand.name] = [_number(operand)] * len(_LENGTHS)
     if GRAD_FACTOR in batch.scratch:
         batch.scratch[GRAD_FACTOR][:] = inputs[GRAD_FACTOR.name] = 0.75
 
-    plain = PlainBatch(_LENGTHS, [(0,), (0,)], torch.device("cpu"))
+    plain = PlainBatch(_LENGTHS, [(0,)] * len(_LENGTHS), torch.device("cpu"))
     for one_pass in graph.all_passes:
         for each, ours, theirs in zip(
             one_pass.reductions, batch.run(one_pass), plain.run(one_pass, inputs), strict=True
@@ -85,7 +86,7 @@ def _memory(operand: Operand, length: int, signed: bool, generator: torch.Genera
 
 
 def _views(operand: Operand, memories: list[Tensor]) -> list[Tensor]:
-    placed = zip(memories, _LENGTHS, _MISALIGNMENTS, strict=True)
+    placed = zip(memories, _LENGTHS, _GRAD_MISALIGNMENTS if operand.name == "grad" else _MISALIGNMENTS, strict=True)
     return [memory[_MARGIN + shift :][: _count(operand, length)] for memory, length, shift in placed]
 
 

@@ -57,7 +57,9 @@ class PlainCall(Call):
         return Inputs(inputs, states)
 
     def _runner(self, staged: Any, grad_factor: Any, deferred: Any = None) -> Callable[[Pass], list[Any]]:
-        staged.by_name[GRAD_FACTOR.name] = grad_factor
+        staged.by_name[GRAD_FACTOR.name] = (
+            grad_factor.to(self.device) if isinstance(grad_factor, Tensor) else grad_factor
+        )
         return partial(self._run, staged, deferred)
 
     def _run(self, staged: Any, deferred: list[Deferred] | None, one_pass: Pass) -> list[Tensor]:

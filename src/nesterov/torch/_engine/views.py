@@ -70,3 +70,10 @@ def is_backed(tensor: Tensor, length: int) -> bool:
 def is_shared(tensor: Tensor) -> bool:
     """Whether other processes may be using its memory, as Hogwild's and A3C's workers do."""
     return tensor.is_cpu and type(tensor) in _ORDINARY and not tensor.is_sparse and tensor.is_shared()
+
+
+def numbers_of(counters: list[Any]) -> list[float]:
+    """This waits once for a device, however many of the counters lie there."""
+    away = [counter.reshape(()) for counter in counters if isinstance(counter, Tensor) and not counter.is_cpu]
+    fetched = iter(torch.stack([counter.to(away[0].device) for counter in away]).tolist() if away else ())
+    return [next(fetched) if isinstance(x, Tensor) and not x.is_cpu else float(x) for x in counters]

@@ -25,6 +25,8 @@ nav:
       - memory.md
   - Use:
       - torch.md
+      - rules.md
+      - sparse.md
       - muon.md
       - egd.md
       - gpu.md

@@ -26,8 +26,19 @@ class Lion(torch.optim.Optimizer):
                 m.lerp_(p.grad, 1 - group["b2"])
         return loss
 """
-# A class that a function makes has another name, and another module, than the user knows it by.
-MADE = LION + "\nLion = type('lion', (Lion,), {'__module__': 'nesterov.torch'})\n"
+FROM_RULE = """\
+import torch
+from nesterov.rules import Moment, rule
+from nesterov.torch import from_rule
+
+@rule(m=Moment())
+def lion(xp, weight, grad, state, t, *, lr=1e-4, b1=0.9, b2=0.99):
+    direction = b1 * state.m + (1 - b1) * grad
+    state.m = b2 * state.m + (1 - b2) * grad
+    return lr * xp.sign(direction)
+
+Lion = from_rule(lion)
+"""
 QUICK = ["--seeds", "1", "--epochs", "1"]
 
 
@@ -53,7 +64,7 @@ def compare(command, tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("source", [LION, MADE], ids=["written", "made"])
+@pytest.mark.parametrize("source", [LION, FROM_RULE], ids=["written", "from_rule"])
 @pytest.mark.parametrize("home", ["task", "imported", "dotted", "elsewhere"])
 def test_a_class_competes_resumes_and_is_watched(compare, task_file, tmp_path, monkeypatch, home, source):
     folder = tmp_path / "library" if home == "elsewhere" else tmp_path
@@ -71,7 +82,7 @@ def test_a_class_competes_resumes_and_is_watched(compare, task_file, tmp_path, m
     manifest = json.loads((tmp_path / "out/experiment.json").read_text())
     assert manifest["contestants"] == {f"{name}(b1=0.95, lr=0.01)": f"{name}(lr=0.01, b1=0.95)"}
     assert "1 of 1 runs are already stored" in compare(write(source), entry)
-    assert "the task's code was edited" in compare(write(source.replace(".sign()", ".tanh()")), entry, status=1)
+    assert "the task's code was edited" in compare(write(source.replace(".sign(", ".tanh(")), entry, status=1)
 
 
 def test_a_class_from_a_new_module_can_join_stored_results(compare, task_file, tmp_path):

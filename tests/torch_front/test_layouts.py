@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -356,3 +357,21 @@ def test_a_tensor_past_32_bit_offsets(request):
     SGD([weight], lr=0.5, momentum=0.9, state_dtype=torch.int8).step()
     assert weight[places].tolist() == [1.5, 2, 2.5, 3]
     assert sum((part != 0.5).sum() for part in weight.split(2**26)) == len(places)
+
+
+def test_experts_that_are_resumed_replaced_or_listed_again_step_as_in_torch():
+    def run(kind):
+        params = weights([(3,)] * 20)
+        (optimizer := kind(params)).load_state_dict(train(torch.optim.Adam(params), 1).state_dict())
+        listed = optimizer.param_groups[0]["params"]
+        for step, chosen in enumerate([(0, 1), (2, 3), (4, 5), (5, 6), (7, 8), (9, 10)]):
+            if step == 3:
+                listed[6] = torch.nn.Parameter(listed[6].detach().clone())
+            if step == 5:
+                listed[15] = listed[9]
+            optimizer.zero_grad()
+            set_gradients([listed[place] for place in chosen], step)
+            optimizer.step()
+        return optimizer
+
+    assert_matches(run(Adam), run(partial(torch.optim.Adam, foreach=False)))

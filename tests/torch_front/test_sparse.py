@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import recommender
 import torch
 from backends import using
 from hypothesis import given, settings
@@ -218,3 +219,12 @@ def test_muon_steps_a_models_tables_lazily():
     model(torch.tensor([2])).sum().backward()
     Muon(model, lazy=True).step()
     assert (model[0].weight != before[0].weight).any(1).nonzero().flatten().tolist() == [2]
+
+
+def test_the_recommender_learns(monkeypatch):
+    monkeypatch.setattr(recommender, "USERS", 2000)
+    monkeypatch.setattr(recommender, "ITEMS", 500)
+    model = recommender.Recommender()
+    optimizer = NAdamW(model.parameters(), lr=0.01, lazy=True, state_dtype="int8", max_grad_norm=1.0)
+    losses = [recommender.iteration(model, [optimizer]) for _ in range(40)]
+    assert losses[-1] < losses[0] / 3

@@ -38,7 +38,7 @@ class BackwardSteps:
     def __init__(self, optimizer: FusedOptimizer) -> None:
         self._optimizer, self._is_paused, self._lock = optimizer, False, threading.RLock()
         self._listed = _params_of(optimizer)
-        self._positions = {id(param): position for position, param in enumerate(self._listed)}
+        self._listed_ids = self._hooked_ids = set(map(id, self._listed))
         self._running: Callable[[], _Backward | None] = _none
         self._has_held_back = False
         trained = [param for param in self._listed if param.requires_grad]
@@ -48,7 +48,6 @@ class BackwardSteps:
         self._handles = [param.register_post_accumulate_grad_hook(self._arrived) for param in trained]
         for param in trained:
             _hooked[param] = weakref.ref(self)
-        self._hooked_ids = set(map(id, self._listed))
         optimizer._backward_steps = self
 
     def _arrived(self, param: Tensor) -> None:
@@ -81,7 +80,7 @@ class BackwardSteps:
         if len(listed) != len(self._listed) or not all(map(is_, listed, self._listed)):
             if not self._hooked_ids.issuperset(map(id, listed)):
                 raise RuntimeError("a parameter was added after step_in_backward; call it again")
-            self._listed, self._positions = listed, {id(param): position for position, param in enumerate(listed)}
+            self._listed, self._listed_ids = listed, set(map(id, listed))
 
     def _end(self, backward: _Backward) -> None:
         with self._lock:
@@ -93,12 +92,8 @@ class BackwardSteps:
     def _step(self, backward: _Backward) -> None:
         waiting, backward.waiting, backward.waiting_bytes = backward.waiting, [], 0
         backward.stepped.update(map(id, waiting))
-        ready = [param for param in waiting if param.grad is not None and id(param) in self._positions]
-        if ready:
-            grads: list[Any] = [None] * len(self._listed)
-            for param in ready:
-                grads[self._positions[id(param)]] = param.grad
-            self._optimizer._update(grads=grads, first=partial(_free_gradients, ready))
+        if ready := [param for param in waiting if param.grad is not None and id(param) in self._listed_ids]:
+            self._optimizer._update(only=ready, first=partial(_free_gradients, ready))
             _torch_compat.mark_as_stepped(self._optimizer)
 
     @contextmanager

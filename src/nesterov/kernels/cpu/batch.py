@@ -10,18 +10,17 @@ from numpy.typing import NDArray
 
 from ..batch import Batch
 from ..graph import Graph, Pass, Reduction
-from ..nodes import Operand
 from ..table import CHUNK, LENGTH, chunks_of
 from .compiler import Kernel, compiled
 from .loops import SHARE_CELLS, Job
-from .scattered import PIECES_IN_CHUNK
+from .scattered import PIECES_IN_CHUNK, Carried
 from .threads import Team, run_on_python_threads
 
 _REDUCERS = {"sum": np.add, "max": np.maximum}
 
 
 class CpuBatch(Batch):
-    _carried: tuple[Operand, ...] = ()
+    _carried: Carried = ()
 
     def __init__(self, graph: Graph, lengths: Sequence[int], groups: Sequence[int], team: Team, threads: int) -> None:
         super().__init__(graph, lengths, groups)
@@ -62,18 +61,22 @@ class ScatteredBatch(CpuBatch):
     """For one tensor and one pass, over pieces that differ from step to step. `scattered` describes them."""
 
     def __init__(
-        self, graph: Graph, lengths: Sequence[int], groups: Sequence[int], carried: tuple[Operand, ...], team: Team
+        self, graph: Graph, lengths: Sequence[int], groups: Sequence[int], carried: Carried, team: Team
     ) -> None:
         self._carried = carried
         super().__init__(graph, [0], groups, team, threads=1)
         self.is_native, self._write_count = bool(team.parallel), self.table.writer(LENGTH.name)
+        self._shared_out: tuple[Any, Any] = None, None  # the chunks and threads, and the launcher for them
 
-    def launcher_for(self, pieces: NDArray[np.int64], threads: int) -> Callable[[], object]:
-        """The caller keeps `pieces` alive."""
-        self._write_count(len(pieces))
-        self._job[Job.PIECES] = _address(pieces)
-        self._share_out(*_evenly_divided(-(-len(pieces) // PIECES_IN_CHUNK), threads))
-        return self._launcher(*self._kernels.values())
+    def launcher_for(self, pieces: int, count: int, threads: int) -> Callable[[], object]:
+        """The caller keeps the memory at `pieces` alive."""
+        self._write_count(count)
+        self._job[Job.PIECES] = pieces
+        if (division := (-(-count // PIECES_IN_CHUNK), threads)) != self._shared_out[0]:
+            self._shared_out = None, None
+            self._share_out(*_evenly_divided(*division))
+            self._shared_out = division, self._launcher(*self._kernels.values())
+        return self._shared_out[1]  # type: ignore[no-any-return]
 
 
 def _address(numbers: NDArray[Any]) -> int:

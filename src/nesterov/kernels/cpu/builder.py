@@ -52,6 +52,9 @@ class Function:
     def copy(self, target: Register, source: Register, size: Register) -> None:
         call(self.b, "llvm.memcpy.p0.p0.i64", VOID, self.pointer(target), self.pointer(source), size, I1(0))
 
+    def fill(self, target: Register, byte: int, size: Register) -> None:
+        call(self.b, "llvm.memset.p0.i64", VOID, self.pointer(target), I8(byte), size, I1(0))
+
     def prefetch(self, address: Register, to_write: bool) -> None:
         """Asking for write access also takes the line from a core that read it in the forward pass."""
         call(self.b, "llvm.prefetch.p0", VOID, self.pointer(address), I32(int(to_write)), _EVERY_LEVEL, _DATA_CACHE)

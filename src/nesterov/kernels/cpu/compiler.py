@@ -3,8 +3,8 @@
 import ctypes
 import os
 import threading
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -12,9 +12,10 @@ from llvmlite import ir
 
 from ..graph import Pass
 from ..nodes import Operand
+from .body import FIRST_COEFFICIENT
 from .elementary import lowered
 from .loops import Loops
-from .scattered import ScatteredLoops
+from .scattered import Carried, ScatteredLoops
 from .symbols import imported_symbols
 
 _EntryPoint = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -68,14 +69,11 @@ def supports_float16() -> bool:
     return not triple.startswith("x86") or "+f16c" in features
 
 
-def optimized(
-    operands: tuple[Operand, ...], one_pass: Pass, processor: Processor, carried: tuple[Operand, ...] = ()
-) -> tuple[Any, Any, int]:
-    """LLVM's module, the target machine, and the length of a row of coefficients."""
+def optimized(emit: Callable[[Any], object], processor: Processor) -> tuple[Any, Any]:
+    """LLVM's module with the functions that `emit` adds to an empty one, and the target machine."""
     binding, source = _llvm(), ir.Module("nesterov")
     source.triple = processor.triple
-    emitting = source, operands, one_pass.rewritten(lowered)
-    loops = ScatteredLoops(*emitting, carried) if carried else Loops(*emitting)
+    emit(source)
     machine = binding.Target.from_triple(processor.triple).create_target_machine(
         processor.name, processor.features, opt=3, codemodel="jitdefault", jit=True,
         reloc="static" if processor.triple.startswith("x86") else "default",
@@ -88,7 +86,7 @@ def optimized(
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
     passes = binding.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
-    return module, machine, loops.row_length
+    return module, machine
 
 
 def _resolve(symbols: list[str]) -> None:
@@ -102,11 +100,10 @@ def _resolve(symbols: list[str]) -> None:
         raise RuntimeError(f"a kernel calls {', '.join(missing)}, which this process does not have")
 
 
-@cache
-def compiled(operands: tuple[Operand, ...], one_pass: Pass, carried: tuple[Operand, ...] = ()) -> Kernel:
-    """With `carried` operands, the kernel covers scattered pieces of one tensor."""
+def entry_points(emit: Callable[[Any], object], names: Sequence[str]) -> tuple[list[Any], Any]:
+    """These of the emitted functions, and the engine that owns their machine code."""
     with _compiling:
-        module, machine, row_length = optimized(operands, one_pass, this_processor(), carried)
+        module, machine = optimized(emit, this_processor())
         binding = _llvm()
         binding.check_jit_execution()  # a system that forbids new machine code raises here, and does not crash later
         code = machine.emit_object(module)
@@ -115,5 +112,13 @@ def compiled(operands: tuple[Operand, ...], one_pass: Pass, carried: tuple[Opera
         _resolve(imported_symbols(code))
         engine.add_object_file(binding.ObjectFileRef.from_data(code))
         engine.finalize_object()
-        prepare, work, run = (_EntryPoint(engine.get_function_address(name)) for name in ("prepare", "work", "run"))
-        return Kernel(prepare, work, run, row_length, engine)
+        return [_EntryPoint(engine.get_function_address(name)) for name in names], engine
+
+
+@cache
+def compiled(operands: tuple[Operand, ...], one_pass: Pass, carried: Carried = ()) -> Kernel:
+    """With `carried` operands, the kernel covers scattered pieces of one tensor."""
+    one_pass, loops = one_pass.rewritten(lowered), partial(ScatteredLoops, carried=carried) if carried else Loops
+    emit = partial(loops, operands=operands, one_pass=one_pass)
+    (prepare, work, run), engine = entry_points(emit, ["prepare", "work", "run"])
+    return Kernel(prepare, work, run, FIRST_COEFFICIENT + len(one_pass.coefficients()), engine)

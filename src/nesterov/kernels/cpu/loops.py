@@ -43,7 +43,7 @@ class Loops:
     def __init__(self, module: Any, operands: Sequence[Operand], one_pass: Pass) -> None:
         self._module, self._pass = module, one_pass
         self._rows, self._settings = rows_for(operands), settings_of(operands)
-        self.row_length = FIRST_COEFFICIENT + len(one_pass.coefficients())
+        self._row_length = FIRST_COEFFICIENT + len(one_pass.coefficients())
         prepare, work = self._emit_prepare(), self._emit_work(self._emit_chunk(self._body()))
         self._emit_run(prepare, work)
 
@@ -63,7 +63,7 @@ class Loops:
         return f.offset(f.offset(table, self._job[Job.COLUMNS], 8 * self._rows.index(operand)), column)
 
     def _coefficients(self, column: Register) -> Register:
-        return self._f.offset(self._job[Job.COEFFICIENTS], column, 8 * self.row_length)
+        return self._f.offset(self._job[Job.COEFFICIENTS], column, 8 * self._row_length)
 
     def _share(self, number: Register) -> Register:
         return self._f.offset(self._job[Job.SHARES], number, 8 * SHARE_CELLS)

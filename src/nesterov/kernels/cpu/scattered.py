@@ -1,10 +1,10 @@
 """Emits loops over scattered pieces of one tensor, such as the rows that a sparse gradient names.
 
-A piece is its first element, its length, and an address for each operand that it carries. The other operands are
-found from its first element. The table's length is the number of pieces, and a chunk is several of them.
+The table's length is the number of pieces, and a chunk is several of them.
 """
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any
 
 from ..graph import Pass
@@ -18,9 +18,23 @@ PIECES_IN_CHUNK = 64
 _LEAD_PIECES, _PREFETCHED_BYTES = 6, 1024  # the hardware follows a longer piece by itself
 
 
+class Piece(IntEnum):
+    """The int64 fields of a piece. The last three are addresses, for operands that do not lie like the weight."""
+
+    START = 0
+    LENGTH = 1
+    GRAD = 2
+    MASK = 3
+    MOMENT = 4
+
+
+Carried = tuple[tuple[str, Piece], ...]
+"""The operands whose addresses each piece carries."""
+
+
 class ScatteredLoops(Loops):
-    def __init__(self, module: Any, operands: Sequence[Operand], one_pass: Pass, carried: Sequence[Operand]) -> None:
-        self._carried = carried
+    def __init__(self, module: Any, operands: Sequence[Operand], one_pass: Pass, carried: Carried) -> None:
+        self._carried = dict(carried)
         super().__init__(module, operands, one_pass)
 
     def _body(self) -> Body:
@@ -47,9 +61,13 @@ class ScatteredLoops(Loops):
     def _piece(
         self, body: Body, column: Register, number: Register
     ) -> tuple[Register, Register, dict[Operand, Register]]:
-        f, cells = self._f, 2 + len(self._carried)
-        piece = f.offset(self._job[Job.PIECES], number, 8 * cells)
-        start, length, *addresses = (f.load(f.offset(piece, cell)) for cell in range(cells))
-        carried = dict(zip(self._carried, addresses, strict=True))
-        at = {o: carried.get(o) or self._advanced(f.load(self._cell(o, column)), o, start) for o in body.operands}
-        return start, length, at
+        f = self._f
+        piece = f.offset(self._job[Job.PIECES], number, 8 * len(Piece))
+        start, length = f.load(f.offset(piece, Piece.START)), f.load(f.offset(piece, Piece.LENGTH))
+
+        def address(operand: Operand) -> Register:
+            if operand.name in self._carried:
+                return f.load(f.offset(piece, self._carried[operand.name]))
+            return self._advanced(f.load(self._cell(operand, column)), operand, start)
+
+        return start, length, {operand: address(operand) for operand in body.operands}

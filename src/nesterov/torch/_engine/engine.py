@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
-from operator import attrgetter, is_, itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from nesterov.kernels.whole import ProcessLock, holding_signals, natively
@@ -54,22 +55,25 @@ class Engine:
         with_idle: bool = True,
         *,
         grads: list[Any] | None = None,
+        only: list[Tensor] | None = None,
         first: Callable[[Any], object] | None = None,
         deferred: list[Any] | None = None,
     ) -> None:
         """Step the parameters that have gradients, or raise and change no value.
 
-        `first` is called with the gradients' factor, as the first of the step's writes. `deferred` collects
-        arithmetic for `torch.compile` to trace.
+        `grads` take the place of the parameters' own, and `only` has the parameters whose gradients count. `first` is
+        called with the gradients' factor, as the first of the step's writes. `deferred` collects arithmetic for
+        `torch.compile` to trace.
         """
         with self._lock():
             readings = self._reader.read(groups, read)
-            planner, limit = self._planner(groups, readings, is_scaled)
-            if grads is None:
-                grads = [param.grad for param in planner.roster.params]
-            plan = planner.for_everyone if grads and grads[-1] is not None else None
-            if plan is None or (staged := plan.stage(state, grads, readings)) is None:
-                plan, staged = planner.ready(state, grads, readings, with_idle)
+            params = groups[0]["params"] if len(groups) == 1 else [*chain.from_iterable(map(_params_of, groups))]
+            planner, limit = self._planner(groups, params, readings, is_scaled)
+            if (found := planner.gradients(params, grads, only)) is None:
+                self._planning = None, None
+                planner, limit = self._planner(groups, params, readings, is_scaled)
+                found = planner.gradients(params, grads, only)
+            plan, staged = planner.ready(state, *found, readings, with_idle)
             if plan.gpu is not None and plan.is_being_captured():
                 self._captured.append(plan)
 
@@ -87,18 +91,15 @@ class Engine:
             else:
                 holding_signals(partial(natively, writes))
 
-    def _planner(self, groups: list[Group], readings: list[Reading], is_scaled: bool) -> tuple[Planner, Any]:
+    def _planner(self, groups: list[Group], params: list[Tensor], readings: list[Reading], is_scaled: bool) -> Any:
         summarised, recipes, limit = self._summary
         if readings is not summarised:
             recipes, limit = [*map(_recipe_of, readings)], common_limit([*map(_limit_of, readings)])
             self._summary = readings, recipes, limit
-        if len(groups) == 1:
-            sizes = [len(params := groups[0]["params"])]
-        else:
-            sizes, params = [*map(len, map(_params_of, groups))], [*chain.from_iterable(map(_params_of, groups))]
+        sizes = [*map(len, map(_params_of, groups))]
         conditions = recipes, sizes, limit is None, is_scaled, torch.get_num_threads(), os.getpid(), backends.epoch()
         planned_for, planner = self._planning
-        if conditions != planned_for or not all(map(is_, params, planner.roster.params)):
+        if conditions != planned_for:
             numbers = [number for number, size in enumerate(sizes) for _ in range(size)]
             roster = Roster([*params], numbers, recipes, is_gated=is_scaled or limit is not None)
             planner = Planner(roster, None if limit is None else holders_of_all(params))

@@ -16,15 +16,24 @@ from nesterov.kernels.table import CHUNK
 from . import backends, blocks
 from .recipe import Recipe
 from .sparse.compact import store_of
-from .views import dtype_name, is_plain_memory, local, real, span
+from .views import dtype_name, is_plain_memory, is_sharded, local, real, span
 
 _HOST = torch.device("cpu")
+
+
+class Described(NamedTuple):
+    """A sparse gradient."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    sparse_dims: int
 
 
 class SparseForm(NamedTuple):
     """A sparse gradient is none of a member's operands, and nor is a moment that holds only some rows."""
 
-    described: Any
+    described: Described
     compact: str | None  # the name of that moment
     has_begun: bool  # whether it existed
 
@@ -69,7 +78,8 @@ class Form:
 
     def located(self, param: Tensor, grad: Tensor | None, held: Mapping[str, Any]) -> "Member":
         counters = [held[name] for name in self.counters]
-        addresses = [*map(address_if_any, map(local, [param, *[held[name] for name in self.arrays], *counters]))]
+        tensors = [param, *map(held.__getitem__, self.arrays), *counters]
+        addresses = [*map(address_if_any, map(local, tensors) if is_sharded(param) else tensors)]
         return Member(self, addresses, [_torch_compat.version_reader()(held[name]) for name in self.coded], counters)
 
 
@@ -101,7 +111,7 @@ def form_of(
     if grad is not None and grad.is_sparse:
         dense = form_of(param, None, held, recipe, wanted)
         compact = next((name for name in recipe.buffers.moments if name not in wanted), None)
-        sparse = SparseForm(_described(grad), compact, compact in held)
+        sparse = SparseForm(Described(*_described(grad)), compact, compact in held)
         return replace(dense, obstacle=dense.obstacle or _sparse_obstacle(param, grad), sparse=sparse)
 
     names = [name for name in wanted if isinstance(held.get(name), Tensor)]

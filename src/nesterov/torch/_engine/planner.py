@@ -1,11 +1,11 @@
 """Finds the plan for the parameters that have gradients: one that it has, one that it can move, or a new one."""
 
 from contextlib import suppress
-from itertools import chain, compress, repeat
-from operator import add, attrgetter, is_not, le
+from itertools import chain, compress
+from operator import add, attrgetter, is_, le
 from typing import Any, TypeAlias
 
-import numpy as np
+from torch import Tensor
 
 from nesterov.kernels.gpu import is_capturing
 
@@ -32,24 +32,56 @@ class Planner:
         self.roster, self._holders, self._workspace = roster, holders, Workspace()
         self.has_idle_work = any(recipe.idle for recipe in roster.recipes)
         self.for_everyone: Plan | None = None
-        self._plans: dict[bytes, Plan] = {}  # by which parameters have gradients
+        self._plans: dict[Any, Plan] = {}  # by which parameters have gradients
         self._movable: dict[Any, Plan] = {}  # by the forms and groups of their members
         self._met_once: set[int] = set()
+        self._expects_few = False
 
-    def ready(self, state: State, grads: list[Any], readings: list[Reading], with_idle: bool) -> Ready:
-        present = bytes(map(is_not, grads, repeat(None)))
-        with_idle = with_idle and self.has_idle_work and 0 in present
-        key = present + bytes(map(_is_trained, self.roster.params)) if with_idle else present
+    def gradients(
+        self, params: list[Tensor], grads: list[Any] | None, only: list[Tensor] | None
+    ) -> tuple[list[Any], list[int] | None] | None:
+        """Each parameter's gradient, and the positions that have one if that is known already.
+
+        None means that these are not the roster's parameters. Where few of many have gradients, as in a mixture of
+        experts, the rest are looked at just once, since that is most of the cost.
+        """
+        if grads is None and (only is not None or self._expects_few):
+            few = [param for param in params if param.grad is not None] if only is None else only
+            if (positions := self.roster.positions_of(few, params)) is not None:
+                grads = [None] * len(params)
+                for position in positions:
+                    grads[position] = params[position].grad
+                return grads, positions
+        if not all(map(is_, params, self.roster.params)):
+            return None
+        if only is not None:
+            counted = {*map(id, only)}
+            return [param.grad if id(param) in counted else None for param in params], None
+        return [param.grad for param in params] if grads is None else grads, None
+
+    def ready(
+        self, state: State, grads: list[Any], positions: list[int] | None, readings: list[Reading], with_idle: bool
+    ) -> Ready:
+        if positions is None:
+            plan = self.for_everyone if grads and grads[-1] is not None else None
+            if plan and (staged := plan.stage(state, grads, readings)) is not None:
+                return plan, staged
+            positions = [position for position, grad in enumerate(grads) if grad is not None]
+        is_partial = len(positions) < len(grads)
+        with_idle = with_idle and self.has_idle_work and is_partial
+        self._expects_few = 4 * len(positions) < len(grads) and not self.has_idle_work
+        key = (*positions, bytes(map(_is_trained, self.roster.params)) if with_idle else None)
         if (plan := self._plans.get(key)) and (staged := plan.stage(state, grads, readings)) is not None:
             return plan, staged
 
-        positions = np.flatnonzero(np.frombuffer(present, bool)).tolist()
         if with_idle:
-            positions = [at for at in range(len(grads)) if present[at] or self.roster.has_idle_work(at, state)]
+            positions = [
+                at for at, grad in enumerate(grads) if grad is not None or self.roster.has_idle_work(at, state)
+            ]
         if positions and is_capturing(self.roster.params[positions[0]].device):
             raise RuntimeError("a step cannot be captured before an ordinary one with the same tensors and options")
         # A set of gradients gets a plan of its own when it comes again. Most sets of experts never do.
-        is_passing = 0 in present and plan is None and hash(key) not in self._met_once
+        is_passing = is_partial and plan is None and hash(key) not in self._met_once
         if len(self._met_once) > 16 * _MOST_PLANS:
             self._met_once.clear()
         self._met_once.add(hash(key))
@@ -65,7 +97,7 @@ class Planner:
             _remember(self._movable, self._likeness(positions, [*map(self.roster.members.get, positions)]), plan)
         else:
             _remember(self._plans, key, plan)
-            self.for_everyone = self.for_everyone if 0 in present else plan
+            self.for_everyone = self.for_everyone if is_partial else plan
         return plan, staged
 
     def _new(self, positions: list[int], state: State, grads: list[Any]) -> Plan:

@@ -1,6 +1,7 @@
 """An optimizer's parameters in order. It checks all that a step needs before it creates any state."""
 
 from collections import Counter
+from operator import is_
 from typing import Any
 
 from torch import Tensor
@@ -27,16 +28,25 @@ class Roster:
         """`groups` has each parameter's group, and `recipes` each group's recipe."""
         self.params, self.groups, self.recipes, self.is_gated = params, groups, recipes, is_gated
         self.may_compact = True
+        positions = {id(param): position for position, param in enumerate(params)}
+        self._positions = positions if len(positions) == len(params) else {}
         self.forget()
 
     def forget(self) -> None:
         self.members: dict[int, Member] = {}
         """As each was last found, by position."""
         self._forms: dict[Any, Form] = {}
-        self._newcomers: dict[Any, tuple[Any, Wanted, Form]] = {}
+        self._usual: dict[Any, tuple[Any, Wanted, Form]] = {}  # by recipe, shape and dtype
 
     def recipe(self, position: int) -> Recipe:
         return self.recipes[self.groups[position]]
+
+    def positions_of(self, some: list[Tensor], listed: list[Tensor]) -> list[int] | None:
+        """In order. None unless each of these is in the roster once, and still `listed` there."""
+        positions: list[Any] = [*map(self._positions.get, map(id, some))]
+        if None in positions or not all(map(is_, some, map(listed.__getitem__, positions))):
+            return None
+        return sorted(positions) if len(set(positions)) == len(positions) else None
 
     def has_idle_work(self, position: int, state: State) -> bool:
         param, idle = self.params[position], self.recipe(position).idle
@@ -55,7 +65,7 @@ class Roster:
         for position, wanted in changed.items():
             self._complete(position, state, wanted)
         for position, wanted in changed.items():  # a parameter listed twice has only now reached its final state
-            self._look_at(position, grads[position], state.get(params[position], {}), wanted, position in unstarted)
+            self._look_at(position, grads[position], state.get(params[position], {}), wanted)
 
         entries, listings = [], Counter[int]()
         for position, grad in grads.items():
@@ -67,7 +77,7 @@ class Roster:
             listings[id(param)] += 1
         return entries
 
-    def _look_at(self, position: int, grad: Tensor | None, held: Held, wanted: Wanted, is_new: bool) -> None:
+    def _look_at(self, position: int, grad: Tensor | None, held: Held, wanted: Wanted) -> None:
         param, recipe = self.params[position], self.recipe(position)
         key = recipe, param.shape, param.dtype, *wanted
         known = None if is_sharded(param) else self._forms.get(key)
@@ -75,29 +85,28 @@ class Roster:
             form = self._forms[key] = form_of(param, grad, held, recipe, wanted)
             member = form.located(param, grad, held)
         self.members[position], form = member, member.form
-        if is_new and grad is not None and form.has_grad and not (form.obstacle or is_sharded(param)):
-            self._newcomers[key[:3]] = guard_of([param, grad], True), wanted, form
+        if grad is not None and form.has_grad and not (form.obstacle or is_sharded(param)):
+            self._usual[key[:3]] = guard_of([param, grad], True), wanted, form
 
     def admit(self, positions: list[int], state: State, grads: list[Any]) -> bool:
-        """Start parameters that are just like ones that were checked before. False means that some are not."""
+        """Take in parameters that are just like ones that were checked before. False means that some are not."""
         admitted = []
         for position in positions:
             param, grad, recipe = self.params[position], grads[position], self.recipe(position)
-            if state.get(param) or not (known := self._newcomers.get((recipe, param.shape, param.dtype))):
+            if not (usual := self._usual.get((recipe, param.shape, param.dtype))):
                 return False
-            is_like, wanted, form = known
-            if not is_like(param, grad):
+            (is_like, wanted, form), held = usual, state.get(param)
+            if not (is_like(param, grad) and is_backed(param, form.spans[0])):
                 return False
-            if not (is_backed(param, form.spans[0]) and is_backed(grad, form.spans[-1])):
+            if held and (held.keys() != wanted.keys() or not _is_whole(form, param, grad, held)):
                 return False
-            admitted.append((position, param, grad, wanted, form))
-        for position, param, grad, wanted, form in admitted:
-            held = first_state(param, form.recipe, wanted, param.device)
-            if (member := form.member(param, grad, held)) is None:
-                return False
-            _seal(held, form.coded)
-            install(state, param, held)
-            self.members[position] = member
+            admitted.append((position, param, grad, held, wanted, form))
+        for position, param, grad, held, wanted, form in admitted:
+            if not held:
+                held = first_state(param, form.recipe, wanted, param.device)
+                _seal(held, form.coded)
+                install(state, param, held)
+            self.members[position] = form.located(param, grad, held)
         return True
 
     def _wanted(self, param: Tensor, grad: Tensor | None, held: Held, recipe: Recipe) -> Wanted:
@@ -124,6 +133,12 @@ class Roster:
                 follow_layout(param, held[name])
         _seal(held, [name for name in wanted if scale_name(name) in wanted])
         install(state, param, held)
+
+
+def _is_whole(form: Form, param: Tensor, grad: Tensor, held: Held) -> bool:
+    """8-bit state may have been edited, which takes the full check to see."""
+    tensors = form.tensors(param, grad, held)
+    return not form.coded and form.is_like(*tensors) and all(map(is_backed, tensors, form.spans))
 
 
 def _seal(held: Held, coded: Any) -> None:

@@ -21,8 +21,10 @@ from .member import address_if_any, form_of
 from .plain_call import PlainCall
 from .recipe import Recipe
 from .sharding import placed_like, sharding_of
-from .sparse import calls as sparse
+from .sparse.calls import operands_beside
 from .sparse.compact import store_of
+from .sparse.kernel_call import SparseKernelCall
+from .sparse.plain_call import SparsePlainCall
 from .state import State, upgraded
 from .views import dtype_name, local
 from .workspace import Transform, Workspace, slots_of, transform_for
@@ -115,15 +117,15 @@ def _divided(entries: Sequence[Entry]) -> Iterator[_Share]:
 
 def _call(entries: list[Entry], stack: Stack | None, obstacle: str | None, is_gated: bool) -> Call:
     form, device = entries[0].member.form, entries[0].param.device
-    operands = (*form.operands, *sparse.operands_beside(form)) if form.sparse else form.operands
+    operands = (*form.operands, *operands_beside(form)) if form.sparse else form.operands
     graph = _graph(form.recipe, operands, stack and dtype_name(stack.tensor.dtype), is_gated)
     if obstacle or (backend := backends.backend_for(device)) is None:
         if form.sparse:
-            return sparse.SparsePlainCall(entries[0], graph, obstacle == OVERLAP)
+            return SparsePlainCall(entries[0], graph, obstacle == OVERLAP)
         return PlainCall(entries, graph, stack, obstacle == OVERLAP)
     try:
         if form.sparse:
-            return sparse.SparseKernelCall(entries[0], graph)
+            return SparseKernelCall(entries[0], graph)
         if backend.checks_first_use:
             moments = form.recipe.buffers.moments
             first_use.check(backend, graph, frozenset(name for name in moments if moments[name].signed), device)

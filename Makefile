@@ -20,7 +20,7 @@ docs: .venv/dev
 	$(BIN)/mkdocs build --strict --quiet
 
 benchmark: .venv/dev
-	$(BIN)/python $(INSTALL) bitsandbytes
+	$(BIN)/python $(INSTALL) bitsandbytes heavyball
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 test-gpu:

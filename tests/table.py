@@ -19,7 +19,12 @@ class Case:
 
     @property
     def is_stock(self):
-        return self.name not in ("NAdamW", "NAdamax") and not {"variant", "momentum_schedule"} & self.options.keys()
+        added = {"variant", "momentum_schedule", "look_ahead", "cautious_decay"}
+        return self.name in ("SGD", "Adam", "AdamW", "NAdam", "RMSprop", "Adamax") and not added & self.options.keys()
+
+    @property
+    def is_schedule_free(self):
+        return self.name.startswith("ScheduleFree")
 
     @property
     def takes_int8(self):
@@ -27,11 +32,14 @@ class Case:
 
     @property
     def takes_bfloat16(self):
-        stateless = self.name == "SGD" and not {"momentum", "momentum_schedule"} & self.options.keys()
-        return not (stateless or self.options.get("centered"))
+        stateless = self.name == "SGD" and not {"momentum", "momentum_schedule", "look_ahead"} & self.options.keys()
+        return not (stateless or self.options.get("centered") or self.is_schedule_free)
 
     def ours(self, params, **more):
-        return getattr(import_module("nesterov.torch"), self.name)(params, **{**self.options, **more})
+        optimizer = getattr(import_module("nesterov.torch"), self.name)(params, **{**self.options, **more})
+        if self.is_schedule_free:
+            optimizer.train()
+        return optimizer
 
     def stock(self, params, **more):
         return getattr(import_module("torch.optim"), self.name)(params, **{**self.options, "foreach": False, **more})
@@ -82,6 +90,12 @@ CASES = [
     case("Adamax", variant="optax", eps=1e-3),
     case("NAdamax"),
     case("NAdamax", variant="paper", eps=1e-3),
+    case("AdEMAMix"),
+    case("AdEMAMix", betas=(0.5, 0.9, 0.95), alpha=2.0, beta3_warmup=5, alpha_warmup=3, weight_decay=0.1),
+    case("ScheduleFreeAdamW", warmup_steps=3, weight_decay=0.1, r=0.5, cautious_decay=True),
+    case("ScheduleFreeSGD", lr=0.1, momentum=0.8, weight_decay=0.1, weight_lr_power=1),
+    case("SGD", look_ahead=0.6, look_ahead_decay=0.8),
+    case("AdamW", weight_decay=0.3, cautious_decay=True, look_ahead=0.5),
 ]
 STOCK = [entry for entry in CASES if entry.is_stock]
 
@@ -89,6 +103,7 @@ STOCK = [entry for entry in CASES if entry.is_stock]
 EACH_CLASS = [
     case("SGD", momentum=0.9),
     *map(case, ("Adam", "AdamW", "NAdam", "NAdamW", "RMSprop", "Adamax", "NAdamax")),
+    case("AdEMAMix", weight_decay=0.1, cautious_decay=True, look_ahead=0.5),
 ]
 EACH_STOCK_CLASS = [entry for entry in EACH_CLASS if entry.is_stock]
 

@@ -59,11 +59,8 @@ def _with_keras_decay(rule: Rule) -> Rule:
         lost = own.get("lr", 1) * weight_decay * weight
         return lost + rule.function(xp, weight - lost, grad, state, t, **own)
 
-    signature = inspect.signature(rule.function, eval_str=True)
     added = inspect.Parameter(DECAY, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=float)
-    decayed.__signature__ = signature.replace(parameters=[*signature.parameters.values(), added])  # type: ignore[attr-defined]
-    decayed.__name__ = rule.__name__
-    return Rule(decayed, rule.state)
+    return rule.extended(decayed, [added], {})
 
 
 def saved(value: Any) -> Any:

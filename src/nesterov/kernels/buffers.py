@@ -48,10 +48,10 @@ class Buffers:
         if not self.moments and self.state_dtype:
             raise ValueError("state_dtype was given, but with these settings there is no state to store")
         for name, moment in self.moments.items():
-            if self.state_dtype and 8 * ITEM_SIZES[self.state_dtype] < moment.min_bits:
+            if self.state_dtype and 8 * ITEM_SIZES[self.state_dtype] < (bits := self._least_bits(moment)):
                 raise ValueError(
                     f"state_dtype={self.state_dtype} is too coarse for {name}, which with these settings needs at "
-                    f"least {moment.min_bits} bits"
+                    f"least {bits} bits"
                 )
 
     @property
@@ -79,12 +79,15 @@ class Buffers:
             counters.append(Operand("ema_weight", "float64", Scope.SCALAR))
         return {operand.name: operand for operand in (*counters, *arrays)}
 
+    def _least_bits(self, moment: Moment) -> int:
+        return 32 if moment.slow and not self.stochastic else moment.min_bits
+
     def _moment_dtype(self, moment: Moment, weight_dtype: str, quantizable: bool) -> str:
         if self.state_dtype == "int8":
             return ("int8" if moment.signed else "uint8") if quantizable else "float32"
         if self.state_dtype:
             return self.state_dtype
         # Squared gradients underflow float16.
-        if weight_dtype == "float16" or 8 * ITEM_SIZES[weight_dtype] < moment.min_bits:
+        if weight_dtype == "float16" or 8 * ITEM_SIZES[weight_dtype] < self._least_bits(moment):
             return "float32"
         return weight_dtype

@@ -131,8 +131,11 @@ class Shift:
     """Move the weight by what a formula makes of the state, with no gradient, and leave the state as it is."""
 
     formula: Formula
+    is_lasting: bool = False  # the weight will not be put back, so its correction moves with it
 
     def __call__(self, stored: Stored) -> dict[str, Array]:
         weight = storage.read_weight(stored)
         _, update = _traced(self.formula, stored, weight, constant(0, weight.dtype))
+        if self.is_lasting:
+            return storage.write_weight(weight - update.change, stored, None)
         return {"weight": astype(weight - update.change, stored["weight"].dtype)}

@@ -165,7 +165,7 @@ def trace(
 
 def _pointed(error: Exception, rule: Rule) -> str:
     """The message, with the last line of the user's that led to it."""
-    code, ours = rule.function.__code__, Path(__file__).parent
+    code, ours = rule.code, Path(__file__).parent
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename).parent != ours]
     frames = [frame for frame in frames if frame.filename == code.co_filename] or frames
     message = str(error)

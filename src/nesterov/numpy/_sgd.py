@@ -7,7 +7,7 @@ import numpy as np
 
 from nesterov.kernels.evaluation import NUMPY, Evaluation
 from nesterov.kernels.tracing import STEP, called, on_placeholders, split
-from nesterov.rules.momentum import look_ahead, nag, sgd
+from nesterov.rules.momentum import nag, point_ahead, sgd
 
 from ._optimizer import MomentumSchedule, Optimizer, Weights
 from ._slot import Slot
@@ -89,7 +89,7 @@ class NAG(Optimizer):
 
     def point_ahead(self) -> Any:
         """θ − μ_t·m, as new arrays in the form of `params`."""
-        formula, numbers, functions = split(look_ahead, self._keywords)
+        formula, numbers, functions = split(point_ahead, self._keywords)
         settings = {operand.name: number for operand, number in zip(formula.settings(), numbers, strict=True)}
 
         def ahead(slot: Slot) -> Any:

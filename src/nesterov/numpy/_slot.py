@@ -40,7 +40,7 @@ class Slot:
             return np.array(float(buffers.scalars[operand.name].start) if operand.name in buffers.scalars else 0.0)
         array, start = np.zeros_like(self.dense, self.grad_dtype), buffers.moments[operand.name].start
         if start == "weight":
-            array[...] = self.view
+            array[...] = np.where(np.isinf(self.view), 0, self.view)  # as a rule sees it
         elif start:
             array[...] = start * (1 + 1j) if np.iscomplexobj(array) else start
         return array

@@ -62,7 +62,7 @@ def _first_value(declared: Declaration, param: Array, mean_dtype: Any) -> Array:
     if not isinstance(declared, Moment):
         return jnp.full([], declared.start, jnp.result_type(float))
     dtype = _working_dtype(param)  # in 16 bits, a second moment underflows or never decays
-    if declared.signed and declared.min_bits < 32:
+    if declared.signed and declared.min_bits < 32 and not declared.slow:
         dtype = jax.dtypes.canonicalize_dtype(mean_dtype or jnp.result_type(param, float))
     return (
         jnp.array(finite(param), dtype) if declared.start == "weight" else jnp.full_like(param, declared.start, dtype)

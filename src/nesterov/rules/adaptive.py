@@ -9,6 +9,7 @@ from .language import Array, Moment, rule
 from .parts import (
     Decay,
     Momenta,
+    check_cautious_decay,
     classical_step,
     decaying_mean,
     decaying_square,
@@ -61,6 +62,7 @@ def adam(
     eps_root: NonNegative | None = None,
     weight_decay: NonNegative | None = None,
     decoupled_weight_decay: bool = False,
+    cautious_decay: bool = False,
     amsgrad: bool = False,
     nesterov: bool = False,
     momentum_decay: NonNegative = TORCH_DECAY,
@@ -68,7 +70,7 @@ def adam(
     variant: Variant = "torch",
 ) -> Array:  # fmt: skip
     """Adam (Kingma and Ba, 2015), and with `nesterov` Nadam (Dozat, 2016)."""
-    (beta, nu), decay = betas, Decay(weight, weight_decay, decoupled_weight_decay)
+    (beta, nu), decay = betas, Decay(xp, weight, weight_decay, decoupled_weight_decay, cautious_decay)
     grad = decay.in_gradient(grad)
     momenta = _momenta(state, t, beta, momentum_decay, momentum_schedule, nesterov, variant)
     step = _numerator(grad, state, lr, beta, momenta, nesterov, variant)
@@ -96,13 +98,14 @@ def adamax(
     eps: NonNegative = 1e-8,
     weight_decay: NonNegative | None = None,
     decoupled_weight_decay: bool = False,
+    cautious_decay: bool = False,
     nesterov: bool = False,
     momentum_decay: NonNegative = TORCH_DECAY,
     momentum_schedule: OfStep | None = None,
     variant: Variant = "torch",
 ) -> Array:  # fmt: skip
     """Adam with the infinity norm (Kingma and Ba, 2015), and with `nesterov` the NAdamax of Dozat (2016)."""
-    (beta, nu), decay = betas, Decay(weight, weight_decay, decoupled_weight_decay)
+    (beta, nu), decay = betas, Decay(xp, weight, weight_decay, decoupled_weight_decay, cautious_decay)
     grad = decay.in_gradient(grad)
     momenta = _momenta(state, t, beta, momentum_decay, momentum_schedule, nesterov, variant)
     step = _numerator(grad, state, lr, beta, momenta, nesterov, variant)
@@ -131,3 +134,7 @@ def _check_adam(nesterov: bool, variant: Variant) -> None:
 def _check_adamax(nesterov: bool, variant: Variant) -> None:
     if variant in ("paper", "algoperf") and not nesterov:
         raise ValueError(f"unknown variant {variant!r} of Adamax; choose from torch, keras, optax")
+
+
+adam.validator(check_cautious_decay)
+adamax.validator(check_cautious_decay)

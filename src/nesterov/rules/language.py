@@ -1,7 +1,7 @@
 """What a rule is: a function, the state that it keeps and the keywords that it takes."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import update_wrapper
 from typing import Any, Literal, TypeAlias
@@ -27,11 +27,13 @@ class Moment:
         signed: False promises that it is never negative, which gives 8-bit storage one more bit.
         min_bits: 16 or 32 if narrower storage would bias the rule, and not just add noise.
         start: Its first value: a number, or "weight" for a copy of the weight.
+        slow: True if it moves by less than a narrow format's step, so that only stochastic rounding can store it there.
     """
 
     signed: bool = True
     min_bits: Literal[8, 16, 32] = 8
     start: float | Literal["weight"] = 0.0
+    slow: bool = False
 
     def __post_init__(self) -> None:
         if self.min_bits not in (8, 16, 32):
@@ -73,7 +75,7 @@ class Rule:
     __qualname__: str
 
     def __init__(self, function: Callable[..., Array], state: Mapping[str, Any]) -> None:
-        self.function, self.state = function, dict(state)
+        self.function, self.state, self.code = function, dict(state), function.__code__
         self._validators: list[Callable[..., None]] = []
         update_wrapper(self, function)
         parameters = [*inspect.signature(function, eval_str=True).parameters.values()]
@@ -92,8 +94,18 @@ class Rule:
         self.defaults = {p.name: p.default for p in named if p.default is not p.empty}
 
     def _mistake(self, message: str) -> RuleError:
-        code = self.function.__code__
-        return RuleError(f"{code.co_filename}:{code.co_firstlineno}: {message}")
+        return RuleError(f"{self.code.co_filename}:{self.code.co_firstlineno}: {message}")
+
+    def extended(
+        self, function: Callable[..., Array], keywords: Sequence[inspect.Parameter], state: Mapping[str, Any]
+    ) -> "Rule":
+        """A rule whose `function` calls this one's, and which has more keywords and more state."""
+        signature = inspect.signature(self.function, eval_str=True)
+        function.__signature__ = signature.replace(parameters=[*signature.parameters.values(), *keywords])  # type: ignore[attr-defined]
+        function.__name__ = self.__name__
+        outer = Rule(function, {**self.state, **state})
+        outer.code, outer._validators = self.code, self._validators
+        return outer
 
     def validator(self, function: Callable[..., None]) -> Callable[..., None]:
         """Decorates a function that raises if keywords do not go together. It is given those that it names."""

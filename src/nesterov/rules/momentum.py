@@ -4,7 +4,16 @@ from typing import Any, Literal
 
 from .keywords import NonNegative, OfStep
 from .language import Array, Moment, rule
-from .parts import Decay, classical_step, decaying_mean, momentum_product, nesterov_step, reaches_one, scheduled
+from .parts import (
+    Decay,
+    check_cautious_decay,
+    classical_step,
+    decaying_mean,
+    momentum_product,
+    nesterov_step,
+    reaches_one,
+    scheduled,
+)
 
 
 def mean_step(grad: Array, state: Any, t: Array, lr: Array, schedule: OfStep, nesterov: bool) -> Array:
@@ -22,12 +31,14 @@ def sgd(
     dampening: NonNegative | None = None,
     weight_decay: NonNegative | None = None,
     decoupled_weight_decay: bool = False,
+    cautious_decay: bool = False,
     nesterov: bool = False,
     momentum_schedule: OfStep | None = None,
     variant: Literal["torch", "optax", "keras", "sutskever", "paper"] = "torch",
 ) -> Array:  # fmt: skip
     """The variants differ in what the buffer sums, which shows as soon as the learning rate changes."""
-    decay, mu = Decay(weight, weight_decay, decoupled_weight_decay), momentum_schedule or (lambda t: momentum)
+    decay = Decay(xp, weight, weight_decay, decoupled_weight_decay, cautious_decay)
+    mu = momentum_schedule or (lambda t: momentum)
     grad = decay.in_gradient(grad)
     if momentum is None and momentum_schedule is None:
         step = lr * grad
@@ -55,7 +66,7 @@ def _check_sgd(momentum: float | None, dampening: float | None, variant: str) ->
 
 
 @rule(momentum_buffer=Moment())
-def look_ahead(
+def point_ahead(
     xp: Any, weight: Array, grad: Array, state: Any, t: Array, *,
     momentum: NonNegative | None = 0.9,
     momentum_schedule: OfStep | None = None,
@@ -77,7 +88,7 @@ def nag(
 ) -> Array:  # fmt: skip
     """Equations 5 and 6. The gradient was taken at the point ahead, so the L2 penalty is too."""
     momenta = {"momentum": momentum, "momentum_schedule": momentum_schedule}
-    ahead = weight - look_ahead.function(xp, weight, grad, state, t, **momenta)
+    ahead = weight - point_ahead.function(xp, weight, grad, state, t, **momenta)
     return sgd.function(xp, ahead, grad, state, t, lr=lr, weight_decay=weight_decay, variant=variant, **momenta)
 
 
@@ -85,3 +96,6 @@ def nag(
 def _check_nag(variant: str) -> None:
     if variant != "sutskever":
         raise ValueError(f"NAG has only variant 'sutskever'; for {variant!r}, or its checkpoints, use SGD")
+
+
+sgd.validator(check_cautious_decay)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from .keywords import NonNegative, OfStep
 from .language import Array, Moment, rule
-from .parts import decaying_mean, nesterov_mean
+from .parts import Decay, decaying_mean, nesterov_mean
 
 
 @rule(momentum_buffer=Moment())
@@ -16,6 +16,7 @@ def muon(
     lr: NonNegative = 1e-3,
     momentum: NonNegative = 0.95,
     weight_decay: NonNegative = 0.1,
+    cautious_decay: bool = False,
     nesterov: bool = True,
     momentum_schedule: OfStep | None = None,
     variant: Literal["torch"] = "torch",
@@ -24,7 +25,7 @@ def muon(
     mu = momentum_schedule or (lambda t: momentum)
     m = state.momentum_buffer = decaying_mean(state.momentum_buffer, grad, mu(t))
     direction = nesterov_mean(m, grad, mu(t), mu(t + 1)) if nesterov else m
-    return lr * xp.apply(orthogonalize, direction) + lr * weight_decay * weight
+    return Decay(xp, weight, weight_decay, True, cautious_decay).in_step(lr * xp.apply(orthogonalize, direction), lr)
 
 
 SHAPE_FACTORS: dict[str | None, Callable[[int, int], float]] = {

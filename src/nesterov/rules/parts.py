@@ -54,17 +54,30 @@ def nesterov_step(m: Array, grad: Array, lr: Array, momenta: Momenta) -> Array:
 
 
 class Decay(NamedTuple):
-    """Weight decay: an L2 penalty in the gradient, or decoupled from it (Loshchilov and Hutter, 2019)."""
+    """Weight decay: an L2 penalty in the gradient, or decoupled from it (Loshchilov and Hutter, 2019).
 
+    Cautious decay (Chen et al., 2025) acts only where the step does not oppose it.
+    """
+
+    xp: Any
     weight: Array
     rate: Array | None
     decoupled: bool
+    cautious: bool
 
     def in_gradient(self, grad: Array) -> Array:
         return grad if self.rate is None or self.decoupled else grad + self.rate * self.weight
 
     def in_step(self, step: Array, lr: Array) -> Array:
-        return step + lr * self.rate * self.weight if self.rate is not None and self.decoupled else step
+        if self.rate is None or not self.decoupled:
+            return step
+        decayed = step + lr * self.rate * self.weight
+        return self.xp.where(step * self.weight >= 0, decayed, step) if self.cautious else decayed
+
+
+def check_cautious_decay(cautious_decay: bool, decoupled_weight_decay: bool) -> None:
+    if cautious_decay and not decoupled_weight_decay:
+        raise ValueError("cautious_decay needs decoupled weight decay, as in AdamW; here decay is in the gradient")
 
 
 def reaches_one(number: Any) -> bool:

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from .keywords import Fraction, NonNegative, OfStep
 from .language import Array, Moment, rule
-from .parts import Decay, decaying_mean, decaying_square, reaches_one
+from .parts import Decay, check_cautious_decay, decaying_mean, decaying_square, reaches_one
 
 
 # A variance is a difference of two means, which cancels the few bits that 16-bit storage has.
@@ -20,6 +20,7 @@ def rmsprop(
     eps: NonNegative = 1e-8,
     weight_decay: NonNegative | None = None,
     decoupled_weight_decay: bool = False,
+    cautious_decay: bool = False,
     momentum: NonNegative | None = None,
     nesterov: bool = False,
     centered: bool = False,
@@ -29,7 +30,7 @@ def rmsprop(
     variant: Literal["torch", "keras", "optax", "paper"] = "torch",
 ) -> Array:  # fmt: skip
     """RMSprop (Tieleman and Hinton, 2012)."""
-    decay = Decay(weight, weight_decay, decoupled_weight_decay)
+    decay = Decay(xp, weight, weight_decay, decoupled_weight_decay, cautious_decay)
     grad = decay.in_gradient(grad)
     unbias = 1 / (1 - alpha**t) if bias_correction or variant == "paper" else 1
     state.square_avg = decaying_square(state.square_avg, grad, alpha)
@@ -57,3 +58,6 @@ def _check(
         raise ValueError("the paper's RMSprop has no momentum and is not centered")
     if (variant == "paper" or bias_correction) and reaches_one(alpha):
         raise ValueError(f"the bias correction divides by 1 − alpha^t, so the decay alpha cannot be {alpha}")
+
+
+rmsprop.validator(check_cautious_decay)

@@ -6,6 +6,7 @@ with requiring("torch"):
     import torch  # noqa: F401
 
 from ._adam import Adam, Adamax, AdamW, SparseAdam
+from ._ademamix import AdEMAMix
 from ._backward import step_in_backward
 from ._egd import EGD
 from ._engine.backends import use_kernels
@@ -14,12 +15,14 @@ from ._muon import Muon
 from ._nadam import NAdam, NAdamax, NAdamW
 from ._optimizer import FusedOptimizer
 from ._rmsprop import RMSprop
+from ._schedule_free import ScheduleFreeAdamW, ScheduleFreeSGD
 from ._sgd import NAG, SGD
 
 __all__ = [
     "EGD",
     "NAG",
     "SGD",
+    "AdEMAMix",
     "Adam",
     "AdamW",
     "Adamax",
@@ -29,6 +32,8 @@ __all__ = [
     "NAdamW",
     "NAdamax",
     "RMSprop",
+    "ScheduleFreeAdamW",
+    "ScheduleFreeSGD",
     "SparseAdam",
     "from_rule",
     "step_in_backward",

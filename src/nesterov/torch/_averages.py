@@ -26,8 +26,8 @@ def averages_of(optimizer: Optimizer) -> dict[Tensor, Tensor]:
 
 
 @contextmanager
-def showing(optimizer: Optimizer) -> Iterator[None]:
-    averages, wrapper = averages_of(optimizer), _wrappers.zero_redundancy_of(optimizer)
+def showing(optimizer: Optimizer, averages: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    wrapper = _wrappers.zero_redundancy_of(optimizer)
     params = [*dict.fromkeys(p for group in wrapper.param_groups for p in group["params"])] if wrapper else [*averages]
     # On the host, so that a device holds just one more copy of the weights.
     originals = [p.detach().clone() if is_sharded(p) else p.detach().to("cpu", copy=True) for p in params]
@@ -56,12 +56,13 @@ def _lend_own_memory(param: Tensor, undo: ExitStack) -> None:
 
 
 @torch.no_grad()
-def exported(model: nn.Module, optimizer: Optimizer, batches: Iterable[Any] | None) -> dict[str, Any]:
+def exported(
+    model: nn.Module, optimizer: Optimizer, averages: Mapping[Tensor, Tensor], batches: Iterable[Any] | None
+) -> dict[str, Any]:
     """The model must be showing the averages."""
     named = dict(model.named_parameters(remove_duplicate=False))
     if set(named.values()).isdisjoint(param for group in optimizer.param_groups for param in group["params"]):
         raise ValueError("the optimizer steps none of this model's parameters")
-    averages = averages_of(optimizer)
     with _own_buffers(model):
         if batches is not None:
             _recompute_statistics(model, batches)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from nesterov.kernels.tracing import Formula, split
-from nesterov.rules import Rule
+from nesterov.rules import Rule, look_ahead
 
 from ._engine.engine import common_limit
 from ._engine.recipe import EMA_DECAY, Group, Reading, Recipe
@@ -32,6 +32,7 @@ class RuleOptimizer(Optimizer):
     _fixed_options: ClassVar[Group] = {}
     _required_keys: ClassVar[tuple[str, ...]] = ("lr",)
     _follows_torch: ClassVar[bool] = True  # torch decides which numbers are valid, and that `step` is a float32
+    _own_switches: ClassVar[tuple[str, ...]] = ("fused",)  # they stay as they are if a checkpoint lacks them
     _chooses_groups: ClassVar[bool] = False  # the class made them, so a checkpoint's may take their place
 
     _is_constructed = False
@@ -66,6 +67,9 @@ class RuleOptimizer(Optimizer):
         rule, keywords = self._rule_for(group)
         if self._default_variant and not keywords.get("variant"):
             keywords["variant"] = self._default_variant
+        if group.get("look_ahead") is not None:
+            rule = look_ahead.with_look_ahead(rule)
+            keywords |= {name: group[name] for name in look_ahead.KEYWORDS if name in group}
         for name in rule.functions & keywords.keys():
             keywords[name] = self._functions.resolved(keywords[name])
         return rule, keywords
@@ -75,7 +79,11 @@ class RuleOptimizer(Optimizer):
         check_extras(group)
         self._check_group(group)
         rule, keywords = self._keywords(group)
+        if unknown := [key for key in RULE_EXTRAS if group.get(key) and key not in rule.keywords]:
+            raise ValueError(f"{type(self).__name__} does not support {unknown[0]}")
         rule.check(keywords, lenient=self._follows_torch)
+        for name in keywords.keys() & look_ahead.KEYWORDS:  # torch has no say in these
+            rule.keywords[name].check(keywords[name])
 
     def _check_all(self, groups: list[Group]) -> None:
         for group in groups:

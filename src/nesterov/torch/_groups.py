@@ -10,6 +10,7 @@ import torch
 from nesterov.kernels.buffers import Buffers, Counting
 from nesterov.kernels.step import Step, average_only
 from nesterov.kernels.tracing import Formula, outline
+from nesterov.rules.look_ahead import DEFAULT_DECAY
 from nesterov.schedules import Schedule
 
 from ._engine.recipe import Group, Idle, Recipe, Sparse
@@ -27,9 +28,12 @@ class Extras(TypedDict, total=False):
     max_grad_norm: float | None
     ema_decay: float | None
     lazy: bool
+    look_ahead: float | None
+    look_ahead_decay: float
+    cautious_decay: bool
 
 
-RULE_EXTRAS: Group = {"variant": None, "momentum_schedule": None}
+RULE_EXTRAS: Group = {"variant": None, "momentum_schedule": None, "cautious_decay": False}
 STAGE_EXTRAS: Group = {
     "rounding": "stochastic",
     "state_dtype": None,
@@ -37,6 +41,8 @@ STAGE_EXTRAS: Group = {
     "max_grad_norm": None,
     "ema_decay": None,
     "lazy": False,
+    "look_ahead": None,
+    "look_ahead_decay": DEFAULT_DECAY,
 }
 EXTRAS = RULE_EXTRAS | STAGE_EXTRAS
 """A group holds only the extras that differ from these, so by default it has exactly torch's keys."""
@@ -71,6 +77,8 @@ def check_extras(group: Group) -> None:
     for name in ("max_grad_norm", "ema_decay"):
         if not isinstance(extras[name], int | float | torch.Tensor | None) or isinstance(extras[name], bool):
             raise TypeError(f"{name} must be a number or None, not {extras[name]!r}")
+    if extras["look_ahead"] is None and extras["look_ahead_decay"] != DEFAULT_DECAY:
+        raise ValueError("look_ahead_decay has no effect without look_ahead; to pause that, set it to 0")
     check_numbers(group)
     if group.get("differentiable") and (extras["state_dtype"] == "int8" or extras["weight_correction"]):
         raise ValueError("differentiable=True cannot pass gradients through 8-bit state or weight_correction")
@@ -92,6 +100,7 @@ class Traits(NamedTuple):
     sparse: Sparse = Sparse.REFUSED
     takes_dense: bool = True
     restarts_repeats: bool = False
+    corrects: bool = False  # bfloat16 weights, whatever the group says
 
 
 def recipe_for(
@@ -109,7 +118,7 @@ def recipe_for(
     differentiable, averaged = bool(group.get("differentiable")), group.get("ema_decay") is not None
     stochastic = group.get("rounding", "stochastic") == "stochastic" and not differentiable
     step_dtype = traits.step_dtype if follows_torch and group.get("momentum_schedule") is None else "float64"
-    storage = group.get("state_dtype"), stochastic, bool(group.get("weight_correction")), averaged
+    storage = group.get("state_dtype"), stochastic, bool(group.get("weight_correction") or traits.corrects), averaged
     return Recipe(
         Step(formula, bool(group.get("maximize")), stochastic, measures_norm=group.get("max_grad_norm") is not None),
         _AVERAGING if averaged else None,

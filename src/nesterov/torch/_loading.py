@@ -21,7 +21,7 @@ from ._engine.recipe import Group, Recipe
 from ._engine.state import Held, conformed, has_stepped, upgraded
 from ._engine.views import is_sharded, local
 from ._gate import Gate
-from ._groups import CUSTOM, EXTRAS, RULE_EXTRAS
+from ._groups import CUSTOM, EXTRAS
 from ._matching import Match, matched, states_of
 from ._saving import FORMAT, FORMAT_KEY, SKIPPED_KEY
 
@@ -81,10 +81,10 @@ def _read(optimizer: RuleOptimizer, saved: Any, imported: Set[Tensor]) -> tuple[
     for match, old, new in zip(matches, as_saved, groups, strict=True):
         old_recipe, recipe = optimizer._read(old).recipe, optimizer._read(new).recipe
         for key, param in zip(match.keys, match.params, strict=True):
-            held = _checked(key, param, states.get(key, {}), old_recipe)
+            held = _checked(key, param, states.get(key, {}), old_recipe, bool(old.get("weight_correction")))
             if "ema" in held and match.saved.get(FORMAT_KEY) == 1:
                 held["ema_weight"] = 1.0  # a partial load of a distributed checkpoint leaves a made-up one
-            if held and any(old.get(key) != new.get(key) for key in RULE_EXTRAS):
+            if held and any(old.get(key) != new.get(key) for key in ("variant", "momentum_schedule")):
                 held = optimizer._from_stock(new, held)
             if param in imported and "correction" in optimizer.state.get(param, {}):
                 held["correction"] = optimizer.state[param]["correction"]
@@ -103,7 +103,7 @@ def _as_saved(optimizer: RuleOptimizer, match: Match) -> Group:
         raise ValueError(f"the checkpoint is not one of {type(optimizer).__name__}: it has no {', '.join(missing)}")
     for key, default in optimizer.defaults.items():
         if key not in EXTRAS:  # a switch that an older torch did not have was off
-            is_switch = optimizer._follows_torch and isinstance(default, bool) and key != "fused"
+            is_switch = optimizer._follows_torch and isinstance(default, bool) and key not in optimizer._own_switches
             group.setdefault(key, False if is_switch else default)
     if "variant" not in saved and optimizer._default_variant not in (None, "torch"):
         group["variant"] = optimizer._variant_of_stock(saved, current)
@@ -128,21 +128,22 @@ def _continued(optimizer: RuleOptimizer, match: Match, as_saved: Group) -> Group
     return {**as_saved, **chosen}
 
 
-def _checked(key: Any, param: Tensor, saved: Any, recipe: Recipe) -> Held:
+def _checked(key: Any, param: Tensor, saved: Any, recipe: Recipe, was_corrected: bool) -> Held:
     if not isinstance(saved, Mapping):
         raise ValueError(f"cannot load the state of parameter {key}: it is not a dict")
     held = upgraded(saved)
-    if held and (fault := _damage(param, held, recipe)):
+    if held and (fault := _damage(param, held, recipe, was_corrected)):
         raise ValueError(f"cannot load the state of parameter {key}: {fault}")
     return held
 
 
-def _damage(param: Tensor, held: Held, recipe: Recipe) -> str | None:
+def _damage(param: Tensor, held: Held, recipe: Recipe, was_corrected: bool) -> str | None:
     # torch's SGD keeps no step, and which moments have scales is for `state_fault` to say.
+    may_lack = {"step": not recipe.buffers.always_counts, "correction": not was_corrected}
     missing = [
         name
         for name, operand in recipe.state_of(param, has_stepped(held)).items()
-        if name not in held and operand.scope != Scope.BLOCK and (name != "step" or recipe.buffers.always_counts)
+        if name not in held and operand.scope != Scope.BLOCK and not may_lack.get(name)
     ]
     if missing:
         return f"it has no {', '.join(missing)}, so it is damaged or belongs to another optimizer"

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import wraps
+from types import MappingProxyType
 from typing import Any, TypeVar, overload
 
 import torch
@@ -57,9 +58,13 @@ class FusedOptimizer(RuleOptimizer):
         max_grad_norm: Clip the gradients' global norm, and skip any step whose norm is not finite.
         ema_decay: Keep a moving average of the weights.
         lazy: Given a sparse gradient, update only the rows that it names.
+        look_ahead: Take each gradient this far ahead, along the mean of the recent moves. 0.3 to 0.6 is usual.
+        look_ahead_decay: The decay of that mean, by default 0.99.
+        cautious_decay: Apply decoupled weight decay only where the step does not oppose it.
     """
 
     _showing_average = False
+    _shown: Mapping[Tensor, Tensor] = MappingProxyType({})
     _backward_steps: Any = None
 
     def _adopt(self, extras: Mapping[str, Any], fused: bool | None = None) -> None:
@@ -163,13 +168,13 @@ class FusedOptimizer(RuleOptimizer):
     @contextmanager
     def averaged_weights(self) -> Iterator[None]:
         """Within this context, the parameters hold the averages that `ema_decay` keeps."""
-        was_showing = self._showing_average
+        was_showing, shown = self._showing_average, self._shown
         try:
-            self._showing_average = True
-            with _averages.showing(self):
+            self._showing_average, self._shown = True, shown if was_showing else self._find_averages()
+            with _averages.showing(self, self._shown):
                 yield
         finally:
-            self._showing_average = was_showing
+            self._showing_average, self._shown = was_showing, shown
 
     def averaged_state_dict(self, model: nn.Module, batches: Iterable[Any] | None = None) -> dict[str, Any]:
         """As `model.state_dict()`, but float32 copies that hold the averages. The model stays as it is.
@@ -178,7 +183,10 @@ class FusedOptimizer(RuleOptimizer):
         the model's input, a tuple that starts with it, or a dict of the model's keyword arguments.
         """
         with self.averaged_weights():
-            return _averages.exported(model, self, batches)
+            return _averages.exported(model, self, self._shown, batches)
+
+    def _find_averages(self) -> dict[Tensor, Tensor]:
+        return _averages.averages_of(self)
 
     def load_float32_weights(self, model: nn.Module, weights: Mapping[str, Any]) -> None:
         """As `model.load_state_dict(weights)`, but `weight_correction` keeps 8 bits that bfloat16 would drop."""

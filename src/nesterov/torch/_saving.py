@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nesterov.kernels.nodes import Scope
 from nesterov.kernels.storage import scale_name
+from nesterov.rules import look_ahead
 
 from ._base import RuleOptimizer
 from ._engine import blocks
@@ -64,13 +65,13 @@ def to_stock(optimizer: RuleOptimizer, saved: dict[str, Any]) -> dict[str, Any]:
         held: Held = states.pop(key)
         if has_stepped(held):
             dtype, moments = torch.promote_types(param.dtype.to_real(), torch.float32), recipe.buffers.moments
-            left_out = {*AVERAGE, "correction", *blocks.BLOCK_KEYS, *map(scale_name, moments)}
+            left_out = {*AVERAGE, *look_ahead.STATE, "correction", *blocks.BLOCK_KEYS, *map(scale_name, moments)}
             stock = {name: value for name, value in held.items() if name not in left_out}
-            for name in moments:
+            for name in moments.keys() - left_out:
                 stock |= converted(param, held, name, dtype, held[name].device)
             if "step" in stock and torch.get_default_dtype() != torch.float64:
                 stock["step"] = stock["step"].to(getattr(torch, optimizer._traits(group).step_dtype))
             states[key] = optimizer._stock_state(group, stock)
-    ours = {*STAGE_EXTRAS, FORMAT_KEY, SKIPPED_KEY}
+    ours = {*STAGE_EXTRAS, "cautious_decay", FORMAT_KEY, SKIPPED_KEY}
     groups = [{k: v for k, v in group.items() if k not in ours} for group in saved["param_groups"]]
     return {**saved, "state": states, "param_groups": groups}

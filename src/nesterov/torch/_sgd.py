@@ -1,7 +1,6 @@
 """SGD with momentum, and Nesterov's accelerated gradient with a true look-ahead."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, ClassVar, Unpack
 
 import torch
@@ -9,15 +8,13 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from nesterov.kernels.buffers import Counting
-from nesterov.kernels.step import Shift
-from nesterov.kernels.tracing import split
 from nesterov.rules import Rule
-from nesterov.rules.momentum import look_ahead, nag, sgd
+from nesterov.rules.momentum import nag, point_ahead, sgd
 
-from ._engine.engine import Engine
-from ._engine.recipe import Group, Idle, Reading, Recipe, Sparse
+from ._engine.recipe import Group, Sparse
 from ._groups import Extras, Traits
 from ._optimizer import FusedOptimizer
+from ._shifter import Shifter
 from ._weights import restoring
 
 
@@ -151,19 +148,7 @@ class NAG(SGD):
 
     def _start(self) -> None:
         super()._start()
-        self._shifter = Engine()
-        self._shifts: dict[Recipe, Recipe] = {}
-
-    def _read_shift(self, group: Group) -> Reading:
-        """The group as the way to the point ahead, which every trained parameter takes."""
-        formula, numbers, functions = split(look_ahead, self._keywords(group)[1])
-        if (recipe := self._read(group).recipe) not in self._shifts:
-            idle = Idle(Shift(formula), lambda param, _: param.requires_grad)
-            self._shifts[recipe] = replace(
-                recipe, idle=idle, formula=formula, functions=functions, tensor_settings=frozenset()
-            )
-        unread_ema_decay = [0.0] * recipe.buffers.averaged
-        return Reading(self._shifts[recipe], (*map(float, numbers), *unread_ema_decay), {})
+        self._shifter = Shifter(point_ahead, lambda param, _: param.requires_grad, is_lasting=False)
 
     @torch.compiler.disable
     def _evaluate(self, closure: Callable[[], Any] | None) -> Any:
@@ -173,5 +158,5 @@ class NAG(SGD):
             raise RuntimeError("NAG.step needs a closure that computes the loss and calls backward()")
         params = [param for group in self.param_groups for param in group["params"]]
         with restoring([param for param in params if param.requires_grad]):
-            self._shifter.step(self.param_groups, self.state, self._read_shift, grads=[None] * len(params))
+            self._shifter.shift(self, self.param_groups, lambda group: self._keywords(group)[1])
             return super()._evaluate(closure)

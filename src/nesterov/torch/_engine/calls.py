@@ -80,7 +80,14 @@ class Call(ABC):
     def _runner(self, staged: Any, grad_factor: Any) -> Callable[[Pass], list[Any]]:
         """A function that runs one pass, and returns the totals that later passes read."""
 
-    def _run_passes(self, run: Callable[[Pass], list[Any]], passes: Sequence[Pass]) -> None:
+    def _all_passes(self, run: Callable[[Pass], list[Any]], states: list[Any], grad_factor: Any) -> Write:
+        if self.stack:
+            self.stack.transform.check(self.watch.params[0], states)
+        return partial(self._run_passes, run, self.graph.passes, states, grad_factor)
+
+    def _run_passes(
+        self, run: Callable[[Pass], list[Any]], passes: Sequence[Pass], states: list[Any], grad_factor: Any
+    ) -> None:
         like = self.watch.params[0]
         for one_pass in passes:
             for reduction, totals in zip(one_pass.reductions, run(one_pass), strict=True):
@@ -88,7 +95,7 @@ class Call(ABC):
                     holders.reduce(torch.as_tensor(totals), reduction.op)
             if self.stack and any(operand.name == WORKSPACE for operand in one_pass.stores):
                 with torch.no_grad():
-                    self.stack.transform(self.stack.tensor, like)
+                    self.stack.transform(self.stack.tensor, like, states, grad_factor)
 
     def _called(self, states: list[Any]) -> dict[str, list[float]]:
         """A function of the step is given ints on every device, so on a GPU this waits for the counters."""

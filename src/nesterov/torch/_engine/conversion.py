@@ -81,3 +81,8 @@ def _write_weight(stored: Stored) -> dict[str, Any]:
 def set_exact_weight(param: Tensor, correction: Tensor, exact: Tensor) -> None:
     tensors = {"weight": param, "correction": correction, "target": exact.to(param.device, torch.float32)}
     _run(_write_weight, tensors, memory_order(local(param)))
+
+
+def finite(weight: Tensor) -> Tensor:
+    """The weight as a rule sees it."""
+    return weight.masked_fill(weight.isinf(), 0)

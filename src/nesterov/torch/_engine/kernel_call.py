@@ -1,7 +1,6 @@
 """A call of compiled kernels."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -84,11 +83,11 @@ class KernelCall(Call):
     def prepare(self, staged: Fetched, grad_factor: Any, deferred: Any) -> list[Write]:
         if grad_factor is None and self._is_one_launch:
             return self._launch
-        run, passes = self._runner(staged, grad_factor), self.graph.passes
+        run, passes, states = self._runner(staged, grad_factor), self.graph.passes, staged[2]
         if self.stack:  # the next call takes over the workspace
-            return [partial(self._run_passes, run, passes)]
-        self._run_passes(run, passes[:-1])
-        return self._launch + self._dropping_counts(staged[2])
+            return [self._all_passes(run, states, grad_factor)]
+        self._run_passes(run, passes[:-1], states, grad_factor)
+        return self._launch + self._dropping_counts(states)
 
 
 _numbers_of = attrgetter("numbers")

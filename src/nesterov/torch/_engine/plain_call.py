@@ -77,4 +77,4 @@ class PlainCall(Call):
     def prepare(self, staged: Any, grad_factor: Any, deferred: Any) -> list[Write]:
         may_wait = len(self.graph.passes) == 1 and not (self._overlaps or self.recipe.differentiable)
         run = self._runner(staged, grad_factor, deferred if may_wait else None)
-        return [partial(self._run_passes, run, self.graph.passes), *self._dropping_counts(staged.states)]
+        return [self._all_passes(run, staged.states, grad_factor), *self._dropping_counts(staged.states)]

@@ -13,7 +13,7 @@ from nesterov.kernels.storage import scale_name
 from nesterov.kernels.whole import natively
 
 from . import blocks
-from .conversion import converted, exact_weight, filled
+from .conversion import converted, exact_weight, filled, finite
 from .recipe import Recipe
 from .sharding import block_shards, new_scales
 from .views import dtype_name, is_sharded, is_shared, local, memory_order, real
@@ -127,7 +127,7 @@ def _moment(param: Tensor, held: Held, name: str, start: Any, dtype: str, device
         if not start:
             return {name: filled(param, kind, device), scale: new_scales(param, device)}
         exact = torch.promote_types(kind, torch.float32)
-        first = exact_weight(param, held, exact) if start == "weight" else filled(param, exact, device, start)
+        first = finite(exact_weight(param, held, exact)) if start == "weight" else filled(param, exact, device, start)
         return {name: first} if kind == exact else converted(param, {name: first}, name, kind, device)
     keeps_blocks = kind.is_floating_point or blocks.order_of(param, held) == memory_order(real(local(param)))
     if dtype_name(value.dtype) != dtype or value.is_sparse or not keeps_blocks:

@@ -31,8 +31,14 @@ class Transform(Hashable, Protocol):
 
     def dtype(self, count: int) -> torch.dtype: ...
 
-    def __call__(self, stack: Tensor, like: Tensor) -> None:
-        """Change in place this process's shards of tensors that are placed `like` a parameter."""
+    def check(self, like: Tensor, states: list[Any]) -> None:
+        """Raise if state that it keeps for itself does not fit."""
+
+    def __call__(self, stack: Tensor, like: Tensor, states: list[Any], grad_factor: Any) -> None:
+        """Change in place this process's shards of tensors that are placed `like` a parameter.
+
+        It may keep state of its own in `states`, but must leave it as it is if `grad_factor` is NaN.
+        """
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,10 @@ class _OneByOne:
     def dtype(self, count: int) -> torch.dtype:
         return self.precision
 
-    def __call__(self, stack: Tensor, like: Any) -> None:
+    def check(self, like: Tensor, states: list[Any]) -> None:
+        """It keeps no state."""
+
+    def __call__(self, stack: Tensor, like: Any, states: list[Any], grad_factor: Any) -> None:
         (shard,) = slots_of(stack, self.order)
         whole = (
             dtensor(shard, like.device_mesh, like.placements, like.shape).full_tensor() if is_sharded(like) else shard

@@ -9,6 +9,7 @@ from torch import Tensor
 from nesterov.rules.muon import SHAPE_FACTORS
 
 from .._engine.views import is_sharded, memory_order
+from . import row_norms
 from .newton_schulz import NewtonSchulz, Orthogonalizer, working_dtype
 from .routes import Route, matrix_shape
 from .sharding import change_whole_matrices
@@ -23,12 +24,13 @@ class Orthogonalization(NamedTuple):
     route: Route
     adjust_lr_fn: str | None
     iteration: NewtonSchulz
+    normalizes_rows: bool
     orthogonalizer: Orthogonalizer
 
     def __call__(self, direction: Tensor) -> Tensor:
         kind = self.for_parameter(direction)
         stack = direction.permute(kind.order)[None].to(kind.dtype(1), memory_format=torch.contiguous_format, copy=True)
-        kind(stack, direction)
+        kind(stack, direction, [{}], None)
         return kind.gain * stack[0].movedim(tuple(range(direction.dim())), kind.order).to(direction.dtype)
 
     def for_parameter(self, param: Any) -> "Kind":
@@ -45,7 +47,10 @@ class Orthogonalization(NamedTuple):
             order = row_major
         processes = param.device_mesh.size() if is_sharded(param) else 1
         gain = SHAPE_FACTORS[self.adjust_lr_fn](rows, columns)
-        return Kind(param.shape, order, matrix, param.device, processes, gain, self.iteration, self.orthogonalizer)
+        rows_of = route if self.normalizes_rows else None
+        return Kind(
+            param.shape, order, matrix, param.device, processes, gain, self.iteration, rows_of, self.orthogonalizer
+        )
 
 
 class Kind(NamedTuple):
@@ -58,6 +63,7 @@ class Kind(NamedTuple):
     processes: int
     gain: float
     iteration: NewtonSchulz
+    rows_of: Route | None  # the route that says what a row is, if rows are normalised
     orthogonalizer: Orthogonalizer
 
     @property
@@ -67,11 +73,18 @@ class Kind(NamedTuple):
     def dtype(self, count: int) -> torch.dtype:
         return working_dtype(self.device, count * self.shape.numel() // max(1, math.prod(self.matrix)), self.matrix)
 
-    def __call__(self, stack: Tensor, like: Tensor) -> None:
+    def check(self, like: Tensor, states: list[Any]) -> None:
+        if self.rows_of:
+            row_norms.check(self.rows_of, like, states)
+
+    def __call__(self, stack: Tensor, like: Tensor, states: list[Any], grad_factor: Any) -> None:
         if is_sharded(like):
             change_whole_matrices(self._orthogonalize, stack, like, self.matrix)
         else:
             self._orthogonalize(stack)
+        if self.rows_of:
+            steps = stack.movedim(tuple(range(1, stack.dim())), tuple(dim + 1 for dim in self.order))
+            row_norms.normalize(steps, self.rows_of, like, states, grad_factor)
 
     def _orthogonalize(self, stack: Tensor) -> None:
         if stack.numel():  # one parameter may stack more matrices than a batch should have

@@ -1,7 +1,7 @@
 """Muon."""
 
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,8 @@ from .._engine.recipe import Group
 from .._groups import Extras, Traits
 from .._optimizer import FusedOptimizer
 from .batches import Orthogonalization
-from .gram import COEFFICIENTS
 from .newton_schulz import NewtonSchulz, Orthogonalizer
+from .polynomials import CLASSIC, QUICK
 from .routes import Route, groups_for, matrix_shape, route_of
 
 _BETA2 = 0.999
@@ -46,6 +46,9 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         routes: With a model, routes that replace the default ones, by glob pattern of the parameters' names.
             Without one, give a parameter group the key "route". The method `routes()` shows the outcome.
         beta2: The decay of NAdamW's second moment, by default 0.999.
+        ns_method: "classic" is the iteration above. "quick" reaches as far in four steps, from a tighter norm and with
+            coefficients for each. A model takes "quick" by default, unless `ns_steps` or `ns_coefficients` are given.
+        normalize_rows: Divide each row of X by its running root mean square, and keep X's norm (NorMuon).
 
     `FusedOptimizer` has the other keywords.
 
@@ -60,7 +63,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
 
     _rule = muon
     _required_keys = ("lr", "momentum", "ns_steps")
-    _chooses_groups = True
+    _chooses_groups, _own_switches = True, ("normalize_rows",)
 
     def __init__(
         self,
@@ -69,24 +72,29 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = COEFFICIENTS,
+        ns_coefficients: tuple[float, float, float] = CLASSIC,
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
         *,
         routes: Mapping[str, Route] | None = None,
         beta2: float | None = None,
+        ns_method: Literal["classic", "quick"] | None = None,
+        normalize_rows: bool = False,
         **extras: Unpack[Extras],
     ) -> None:
         if isinstance(params, nn.Module):
             params = groups_for(params, routes or {})
+            if ns_method is None and _has_classic_settings({"ns_coefficients": ns_coefficients, "ns_steps": ns_steps}):
+                params = [group if route_of(group) == "nadamw" else group | {"ns_method": "quick"} for group in params]
             adjust_lr_fn = "match_rms_adamw" if adjust_lr_fn is None else adjust_lr_fn
         elif routes is not None:
             raise ValueError("routes= matches the names in a model; pass the model, or give each group a 'route'")
         # torch checks its arguments and names the defaults, but would refuse all parameters except matrices.
         arguments: Any = lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps
         stock = torch.optim.Muon([torch.empty(0, 0)], *arguments)
-        defaults = stock.defaults | {"adjust_lr_fn": adjust_lr_fn} | ({} if beta2 is None else {"beta2": beta2})
+        added = {"beta2": beta2, "ns_method": ns_method, "normalize_rows": normalize_rows or None}
+        defaults = stock.defaults | {"adjust_lr_fn": adjust_lr_fn} | {k: v for k, v in added.items() if v is not None}
         torch.optim.Optimizer.__init__(self, params, defaults)
         if beta2 is not None and "nadamw" not in map(route_of, self.param_groups):
             raise ValueError("beta2 is for the route 'nadamw', which no parameter takes")
@@ -109,13 +117,17 @@ class Muon(FusedOptimizer, torch.optim.Muon):
     def _rule_for(self, group: Group) -> tuple[Rule, dict[str, Any]]:
         rule, keywords = super()._rule_for(group)
         if route_of(group) != "nadamw":
-            iteration = NewtonSchulz(tuple(group["ns_coefficients"]), group["ns_steps"], float(group["eps"]))
-            function = Orthogonalization(route_of(group), group["adjust_lr_fn"], iteration, self._orthogonalizer)
+            polynomials = QUICK if _is_quick(group) else (tuple(group["ns_coefficients"]),) * group["ns_steps"]
+            function = Orthogonalization(
+                route_of(group),
+                group["adjust_lr_fn"],
+                NewtonSchulz(polynomials, float(group["eps"])),
+                bool(group.get("normalize_rows")),
+                self._orthogonalizer,
+            )
             return rule, keywords | {"orthogonalize": function}
-        betas, variant = (
-            (keywords.pop("momentum"), group.get("beta2", _BETA2)),
-            "algoperf" if group["nesterov"] else "torch",
-        )
+        betas = keywords.pop("momentum"), group.get("beta2", _BETA2)
+        variant = "algoperf" if group["nesterov"] else "torch"
         return adam, keywords | {
             "betas": betas,
             "eps": group["eps"],
@@ -134,6 +146,10 @@ class Muon(FusedOptimizer, torch.optim.Muon):
             raise ValueError("Number of steps must be less than 100 for computational efficiency")
         if len(group["ns_coefficients"]) != 3:
             raise ValueError("Coefficients must be a tuple of exactly 3 values")
+        if group.get("ns_method") not in (None, "classic", "quick"):
+            raise ValueError(f"ns_method must be 'classic' or 'quick', not {group['ns_method']!r}")
+        if not isinstance(group.get("normalize_rows", False), bool):
+            raise TypeError(f"normalize_rows must be True or False, not {group['normalize_rows']!r}")
         if group["adjust_lr_fn"] not in SHAPE_FACTORS:
             raise ValueError(f"Adjust learning rate function {group['adjust_lr_fn']} is not supported")
         muon.keywords["variant"].check(group.get("variant") or "torch")
@@ -143,3 +159,13 @@ class Muon(FusedOptimizer, torch.optim.Muon):
                 matrix_shape(route_of(group), param.shape)
         elif not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"on the route 'nadamw', momentum and beta2 must lie in [0, 1); they are {betas}")
+
+
+def _has_classic_settings(group: Group) -> bool:
+    return (tuple(group["ns_coefficients"]), group["ns_steps"]) == (CLASSIC, 5)
+
+
+def _is_quick(group: Group) -> bool:
+    if group.get("ns_method") == "quick" and not _has_classic_settings(group):
+        raise ValueError("ns_method='quick' has its own steps and coefficients; to set them, pass ns_method='classic'")
+    return group.get("ns_method") == "quick"

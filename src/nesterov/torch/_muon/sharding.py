@@ -12,7 +12,7 @@ from .._engine.sharding import dtensor
 
 def change_whole_matrices(change: Callable[[Tensor], None], shards: Tensor, like: Any, matrix: tuple[int, int]) -> None:
     """Change in place a stack of this process's shards of tensors that are placed `like` one parameter."""
-    stacked = [_one_dimension_later(placement) for placement in like.placements]
+    stacked = stacked_placements(like)
     shape = (len(shards), *like.shape)
     # A dimension that only counts matrices, such as that of experts, may stay split.
     dealt = [
@@ -22,6 +22,10 @@ def change_whole_matrices(change: Callable[[Tensor], None], shards: Tensor, like
     mine = dtensor(shards, like.device_mesh, stacked, shape).redistribute(placements=dealt).to_local().contiguous()
     change(mine)
     shards.copy_(dtensor(mine, like.device_mesh, dealt, shape).redistribute(placements=stacked).to_local())
+
+
+def stacked_placements(like: Any) -> list[Any]:
+    return [*map(_one_dimension_later, like.placements)]
 
 
 def _one_dimension_later(placement: Any) -> Any:

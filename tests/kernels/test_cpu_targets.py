@@ -1,14 +1,12 @@
 """The CPU kernels compile to SIMD for processors other than this one."""
 
 import re
-from functools import partial
 
 import pytest
 from graphs import GRAPHS
 from llvmlite import binding
 
-from nesterov.kernels.cpu.compiler import Processor, optimized
-from nesterov.kernels.cpu.elementary import lowered
+from nesterov.kernels.cpu.compiler import Processor, new_module, optimized
 from nesterov.kernels.cpu.loops import Loops
 
 TARGETS = {
@@ -29,9 +27,8 @@ def test_the_body_is_vectorised_and_calls_no_runtime_helper(triple, mode):
     except RuntimeError:
         pytest.skip("this build of llvmlite lacks that target")
     processor, vector_root = TARGETS[triple]
-    operands, one_pass = GRAPHS[mode]()
-    emit = partial(Loops, operands=operands, one_pass=one_pass.rewritten(lowered))
-    module, machine = optimized(emit, Processor(triple, processor, ""))
+    Loops(source := new_module(target := Processor(triple, processor, "")), *GRAPHS[mode](), lanes=16)
+    module, machine = optimized(source, target)
     assembly = machine.emit_assembly(module)
     assert re.search(vector_root, assembly)
     assert not re.search(r"__(extend|trunc|gnu_)", assembly)

@@ -122,3 +122,9 @@ NAdam(weight, lr=1.0).step(np.ones(1))
 print(weight.round(5))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[-1.05645]\n"
+
+
+def test_the_point_ahead_of_complex_weights_keeps_its_imaginary_part():
+    optimizer = nesterov.numpy.NAG(np.zeros(1, np.complex64), lr=1.0, momentum=0.5)
+    optimizer.step(lambda _: np.array([1 + 2j]))
+    assert optimizer.point_ahead().tolist() == [-1.5 - 3j]

@@ -375,3 +375,14 @@ def test_experts_that_are_resumed_replaced_or_listed_again_step_as_in_torch():
         return optimizer
 
     assert_matches(run(Adam), run(partial(torch.optim.Adam, foreach=False)))
+
+
+def test_parameters_may_share_one_gradient(backend):
+    def run(kind, device):
+        params = weights([(3,), (3,)], device=device)
+        params[0].grad = params[1].grad = torch.ones_like(params[0])
+        (optimizer := kind(params)).step()
+        optimizer.step()
+        return optimizer
+
+    assert_matches(run(Adam, backend.device), run(torch.optim.Adam, "cpu"))

@@ -41,7 +41,10 @@ def like_numpy(xp: Any) -> dict[str, Callable[..., Any]]:
 
 
 def _cast(x: Any, dtype: str) -> Any:
-    return x.astype(dtype) if isinstance(x, _ON_HOST) else np.dtype(dtype).type(x)
+    """Only a linear formula is given complex numbers, and they stay complex."""
+    if not isinstance(x, _ON_HOST):
+        return np.dtype(dtype).type(x)
+    return x.astype(np.result_type(dtype, np.complex64) if x.dtype.kind == "c" else dtype)
 
 
 NUMPY = Library(like_numpy(np), _cast)

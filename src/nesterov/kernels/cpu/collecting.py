@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ..nodes import BLOCK, ITEM_SIZES
 from .arithmetic import TYPES
 from .builder import I64, Function, Register
-from .compiler import entry_points
+from .compiler import entry_points, new_module, this_processor
 from .scattered import Piece
 
 _LANES = 8
@@ -80,7 +80,8 @@ def _bucket_bits(pieces: int) -> int:
 
 @cache
 def _compiled(dtype: str, in_blocks: bool, copies: bool) -> Any:
-    (function,), engine = entry_points(lambda module: _Emitter(module, dtype, in_blocks, copies), ["collect"])
+    _Emitter(source := new_module(this_processor()), dtype, in_blocks, copies)
+    (function,), engine = entry_points(source, ["collect"])
     function.engine = engine
     return function
 

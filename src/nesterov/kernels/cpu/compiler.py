@@ -12,8 +12,6 @@ from llvmlite import ir
 
 from ..graph import Pass
 from ..nodes import Operand
-from .body import FIRST_COEFFICIENT
-from .elementary import lowered
 from .loops import Loops
 from .scattered import Carried, ScatteredLoops
 from .symbols import imported_symbols
@@ -69,11 +67,15 @@ def supports_float16() -> bool:
     return not triple.startswith("x86") or "+f16c" in features
 
 
-def optimized(emit: Callable[[Any], object], processor: Processor) -> tuple[Any, Any]:
-    """LLVM's module with the functions that `emit` adds to an empty one, and the target machine."""
-    binding, source = _llvm(), ir.Module("nesterov")
-    source.triple = processor.triple
-    emit(source)
+def new_module(processor: Processor) -> Any:
+    module = ir.Module("nesterov")
+    module.triple = processor.triple
+    return module
+
+
+def optimized(source: Any, processor: Processor) -> tuple[Any, Any]:
+    """LLVM's module and the target machine."""
+    binding = _llvm()
     machine = binding.Target.from_triple(processor.triple).create_target_machine(
         processor.name, processor.features, opt=3, codemodel="jitdefault", jit=True,
         reloc="static" if processor.triple.startswith("x86") else "default",
@@ -100,10 +102,10 @@ def _resolve(symbols: list[str]) -> None:
         raise RuntimeError(f"a kernel calls {', '.join(missing)}, which this process does not have")
 
 
-def entry_points(emit: Callable[[Any], object], names: Sequence[str]) -> tuple[list[Any], Any]:
-    """These of the emitted functions, and the engine that owns their machine code."""
+def entry_points(source: Any, names: Sequence[str]) -> tuple[list[Any], Any]:
+    """These functions of a module, and the engine that owns their machine code."""
     with _compiling:
-        module, machine = optimized(emit, this_processor())
+        module, machine = optimized(source, this_processor())
         binding = _llvm()
         binding.check_jit_execution()  # a system that forbids new machine code raises here, and does not crash later
         code = machine.emit_object(module)
@@ -115,10 +117,18 @@ def entry_points(emit: Callable[[Any], object], names: Sequence[str]) -> tuple[l
         return [_EntryPoint(engine.get_function_address(name)) for name in names], engine
 
 
+def lanes_for(one_pass: Pass, processor: Processor) -> int:
+    """LLVM splits a vector over several registers, and without AVX-512 too long a one spills from them.
+
+    A reduction has the same lanes everywhere, and so the same order.
+    """
+    return 32 if one_pass.reductions or "+avx512f" in processor.features else 16
+
+
 @cache
 def compiled(operands: tuple[Operand, ...], one_pass: Pass, carried: Carried = ()) -> Kernel:
     """With `carried` operands, the kernel covers scattered pieces of one tensor."""
-    one_pass, loops = one_pass.rewritten(lowered), partial(ScatteredLoops, carried=carried) if carried else Loops
-    emit = partial(loops, operands=operands, one_pass=one_pass)
-    (prepare, work, run), engine = entry_points(emit, ["prepare", "work", "run"])
-    return Kernel(prepare, work, run, FIRST_COEFFICIENT + len(one_pass.coefficients()), engine)
+    source, kind = new_module(this_processor()), partial(ScatteredLoops, carried=carried) if carried else Loops
+    loops = kind(source, operands, one_pass, lanes_for(one_pass, this_processor()))
+    (prepare, work, run), engine = entry_points(source, ["prepare", "work", "run"])
+    return Kernel(prepare, work, run, loops.row_length, engine)

@@ -17,6 +17,7 @@ from ..table import CHUNK, LENGTH, SETTINGS_AT, rows_for, settings_of
 from .arithmetic import TYPES, Arithmetic
 from .body import FIRST_COEFFICIENT, Body
 from .builder import F64, I32, I64, VOID, Function, Register, call
+from .elementary import lowered
 
 SHARE_CELLS = 16
 """A share is (cursor, first chunk, end), padded so that no two cursors lie in one cache line."""
@@ -40,19 +41,22 @@ class Job(IntEnum):
 
 
 class Loops:
-    def __init__(self, module: Any, operands: Sequence[Operand], one_pass: Pass) -> None:
-        self._module, self._pass = module, one_pass
-        self._rows, self._settings = rows_for(operands), settings_of(operands)
-        self._row_length = FIRST_COEFFICIENT + len(one_pass.coefficients())
-        prepare, work = self._emit_prepare(), self._emit_work(self._emit_chunk(self._body()))
-        self._emit_run(prepare, work)
+    _prefetches_ahead = True
 
-    def _body(self) -> Body:
-        return Body(self._module, self._pass, prefetches=True)
+    def __init__(self, module: Any, operands: Sequence[Operand], one_pass: Pass, lanes: int) -> None:
+        self._module, self._pass = module, one_pass.rewritten(lowered)
+        self._rows, self._settings = rows_for(operands), settings_of(operands)
+        # Where the processor flushes subnormals, a second body leaves out the arithmetic that would settle them.
+        flushed = one_pass.rewritten(lambda node: node.args[0] if node.op == "either" else lowered(node))
+        passes = [self._pass] if flushed.stores == self._pass.stores else [self._pass, flushed]
+        self._given = [*dict.fromkeys(node for each in passes for node in each.coefficients())]
+        self.row_length = FIRST_COEFFICIENT + len(self._given)
+        bodies = [Body(module, each, self._given, lanes, self._prefetches_ahead) for each in passes]
+        self._emit_run(self._emit_prepare(), self._emit_work([*map(self._emit_chunk, bodies)]))
 
     def _begin(self, name: str, arguments: int = 1, exported: bool = False) -> Function:
         """Start a function whose first argument is the job."""
-        f = self._f = Function(self._module, name, arguments, exported)
+        f = self._f = Function(self._module, self._module.get_unique_name(name), arguments, exported)
         self._job = {field: f.load(f.offset(f.llvm.args[0], field)) for field in Job}
         return f
 
@@ -63,7 +67,7 @@ class Loops:
         return f.offset(f.offset(table, self._job[Job.COLUMNS], 8 * self._rows.index(operand)), column)
 
     def _coefficients(self, column: Register) -> Register:
-        return self._f.offset(self._job[Job.COEFFICIENTS], column, 8 * self._row_length)
+        return self._f.offset(self._job[Job.COEFFICIENTS], column, 8 * self.row_length)
 
     def _share(self, number: Register) -> Register:
         return self._f.offset(self._job[Job.SHARES], number, 8 * SHARE_CELLS)
@@ -84,7 +88,7 @@ class Loops:
             with f.b.if_then(value(one_pass.proceed)):
                 counters = {operand: value(node) for operand, node in one_pass.counters.items()}
                 f.store(f.offset(row, 1), f.b.zext(value(one_pass.flush), I64))
-                for slot, node in enumerate(one_pass.coefficients(), FIRST_COEFFICIENT):
+                for slot, node in enumerate(self._given, FIRST_COEFFICIENT):
                     f.store(f.offset(row, slot), value(node))
                 for operand, counter in counters.items():
                     f.store(f.load(self._cell(operand, column)), counter)
@@ -137,7 +141,8 @@ class Loops:
             for operand in (operand for operand in sizes if operand in self._pass.stores):
                 f.copy(tails[operand], padded[operand], sizes[operand])
 
-    def _emit_work(self, chunk: Any) -> Any:
+    def _emit_work(self, chunks: list[Any]) -> Any:
+        """The last of `chunks` is for a tensor whose subnormals are flushed."""
         f = self._begin("work", exported=True)
         f.llvm.attributes.add("noinline")
         b, (job,), threads = f.b, f.llvm.args, self._job[Job.THREADS]
@@ -158,7 +163,8 @@ class Loops:
                 entry = f.offset(self._job[Job.CHUNKS], number, 16)
                 row = self._coefficients(column := f.load(entry))
                 with b.if_then(b.not_(f.is_zero(f.load(row)))):
-                    set_flushing(f.load(f.offset(row, 1)))
+                    set_flushing(flushes := f.load(f.offset(row, 1)))
+                    chunk = b.select(f.is_zero(flushes), chunks[0], chunks[-1])
                     b.call(chunk, [job, column, f.load(f.offset(entry, 1))])
                 b.branch(claim)
         b.ret_void()

@@ -33,12 +33,11 @@ Carried = tuple[tuple[str, Piece], ...]
 
 
 class ScatteredLoops(Loops):
-    def __init__(self, module: Any, operands: Sequence[Operand], one_pass: Pass, carried: Carried) -> None:
-        self._carried = dict(carried)
-        super().__init__(module, operands, one_pass)
+    _prefetches_ahead = False
 
-    def _body(self) -> Body:
-        return Body(self._module, self._pass, prefetches=False)
+    def __init__(self, module: Any, operands: Sequence[Operand], one_pass: Pass, lanes: int, carried: Carried) -> None:
+        self._carried = dict(carried)
+        super().__init__(module, operands, one_pass, lanes)
 
     def _emit_chunk(self, body: Body) -> Any:
         f = self._begin("chunk", 3)

@@ -357,7 +357,7 @@ def test_bad_requests_name_their_cause(build, message):
 @pytest.mark.parametrize(("nesterov", "elementwise"), [(True, NAdamW), (False, AdamW)])
 def test_a_model_steps_as_its_parts_would_under_one_cycle(nesterov, elementwise):
     model = Everything()
-    whole = Muon(model, nesterov=nesterov, beta2=0.9)
+    whole = Muon(model, ns_method="classic", nesterov=nesterov, beta2=0.9)
     params, routes = dict(model.named_parameters()), whole.routes()
 
     def cut(name, tensor):

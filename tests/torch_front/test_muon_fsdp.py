@@ -82,6 +82,6 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", store=store, rank=int(sys.argv[1]), world_size=2, timeout=timedelta(minutes=5))
     compare_with_unsharded(0.03)  # in bfloat16, one differing bit of a gradient is enough to reach this
     with mock.patch("torch.cpu.get_capabilities", dict):
-        compare_with_unsharded(1e-4, max_grad_norm=1e-3, normalize_rows=True, look_ahead=0.5)
+        compare_with_unsharded(1e-4, max_grad_norm=1e-3, normalize_rows=True, look_ahead=0.5, ns_method="classic")
     dist.barrier()
     os._exit(0)  # gloo may abort in a normal exit

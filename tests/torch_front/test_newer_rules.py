@@ -110,7 +110,7 @@ def test_a_model_takes_the_quick_method_unless_the_classic_one_is_asked_for():
 
 def test_normalised_rows_match_pytorch_optimizer(backend):
     """It orthogonalises in bfloat16, so the two agree only to a few percent of the way that they went."""
-    shapes = [(40, 8), (40, 8), (8, 24)]
+    shapes = [(40, 8), (40, 8), (24, 3)]
     start = weights(shapes, torch.float32)
     options = {"lr": 0.02, "weight_decay": 0}
     ours, plain = (

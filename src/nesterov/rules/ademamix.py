@@ -2,12 +2,26 @@
 
 from typing import Any
 
-from .keywords import BelowOne, NonNegative
+from .keywords import BelowOne, NonNegative, OfStep
 from .language import Array, Moment, rule
-from .parts import Decay, check_cautious_decay, decaying_mean, decaying_square
+from .parts import (
+    Decay,
+    Momenta,
+    check_cautious_decay,
+    classical_step,
+    decaying_mean,
+    decaying_square,
+    momentum_product,
+    scheduled,
+)
 
 
-@rule(exp_avg=Moment(), exp_avg_slow=Moment(slow=True), exp_avg_sq=Moment(signed=False))
+@rule(
+    exp_avg=Moment(),
+    exp_avg_slow=Moment(slow=True),
+    exp_avg_sq=Moment(signed=False),
+    mu_product=momentum_product("paper"),
+)
 def ademamix(
     xp: Any, weight: Array, grad: Array, state: Any, t: Array, *,
     lr: NonNegative = 1e-3,
@@ -20,6 +34,7 @@ def ademamix(
     weight_decay: NonNegative | None = None,
     decoupled_weight_decay: bool = True,
     cautious_decay: bool = False,
+    momentum_schedule: OfStep | None = None,
 ) -> Array:  # fmt: skip
     """Adam, with a second and far slower mean of the gradients added to the first."""
     (fast, nu, slow), decay = betas, Decay(xp, weight, weight_decay, decoupled_weight_decay, cautious_decay)
@@ -30,13 +45,14 @@ def ademamix(
         slow = xp.where(done < 1, xp.exp(-1 / abs((1 - done) / xp.log(fast) + done / xp.log(slow))), slow)
 
     grad = decay.in_gradient(grad)
-    state.exp_avg = decaying_mean(state.exp_avg, grad, fast)
+    momenta = Momenta(fast, fast, fast**t) if momentum_schedule is None else scheduled(momentum_schedule, state, t)
+    state.exp_avg = decaying_mean(state.exp_avg, grad, momenta.mu)
     state.exp_avg_slow = decaying_mean(state.exp_avg_slow, grad, slow)
     n = state.exp_avg_sq = decaying_square(state.exp_avg_sq, grad, nu)
     unbias = 1 / (1 - nu**t)
     if eps_root is not None:
         n = n + eps_root / unbias
-    step = lr / (1 - fast**t) * state.exp_avg + lr * alpha * state.exp_avg_slow
+    step = classical_step(state.exp_avg, lr, momenta) + lr * alpha * state.exp_avg_slow
     return decay.in_step(step / (xp.sqrt(n) * unbias**0.5 + eps), lr)
 
 

@@ -48,7 +48,7 @@ class ScheduleFreeOptimizer(FusedOptimizer):
 
     def _rule_for(self, group: Group) -> tuple[Rule, dict[str, Any]]:
         now = _after_a_step(group)
-        own = {name: group[name] for name in ("weight_decay", "cautious_decay") if name in group}
+        own: Group = {name: group[name] for name in ("weight_decay", "cautious_decay") if name in group}
         return paced, {
             "lr": now["scheduled_lr"],
             "share": now["share"],

@@ -22,6 +22,7 @@ nav:
   - Choose:
       - index.md
       - which-nadam.md
+      - fewer-steps.md
       - memory.md
   - Use:
       - torch.md

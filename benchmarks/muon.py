@@ -4,6 +4,7 @@ python benchmarks/muon.py [speed | accuracy]
 """
 
 import argparse
+import re
 from collections.abc import Iterator
 
 import torch
@@ -45,12 +46,17 @@ HELD_OUT = {
 }
 
 
-def speed() -> None:
+def speed(only: str) -> None:
     table.print_header()
     for work, (sizes, target) in (TUNED_ON | HELD_OUT).items():
-        factories = {"ours": steps.ours("Muon"), "torch Muon": steps.stock("Muon")}
+        if not re.search(only, work):
+            continue
+        methods = {method: steps.ours("Muon", ns_method=method) for method in ("classic", "quick")}
+        factories = {**methods, "torch Muon": steps.stock("Muon")}
         seconds = timing.medians({name: steps.alone(factory, sizes) for name, factory in factories.items()}, 1.0)
-        table.print_row(work + " *" * (work in HELD_OUT), seconds.pop("ours"), seconds, target)
+        for method in methods:
+            label = f"{method}, {work}" + " *" * (work in HELD_OUT)
+            table.print_row(label, seconds[method], {"torch Muon": seconds["torch Muon"]}, target)
     print("\n* No constant was tuned on these shapes.")
 
 
@@ -87,11 +93,12 @@ def accuracy() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"speed": speed, "accuracy": accuracy}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=parts)
-    chosen = parser.parse_args().part
-    print(table.describe_machine())
-    for name in [chosen] if chosen else parts:
-        print()
-        parts[name]()
+    parser.add_argument("part", nargs="?", choices=["speed", "accuracy"])
+    parser.add_argument("--only", default="", metavar="REGEX", help="time just the matrices whose names match")
+    arguments = parser.parse_args()
+    print(table.describe_machine(), end="\n\n")
+    if arguments.part != "accuracy":
+        speed(arguments.only)
+    if arguments.part != "speed":
+        accuracy()

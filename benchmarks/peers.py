@@ -17,25 +17,30 @@ def compiled(params):
 
 
 @numba.njit(parallel=True)
-def _move(weight, grad, first, second):
+def _move(weight, grad, first, second, third):
     for i in numba.prange(len(weight)):
         weight[i] += grad[i]
         first[i] += grad[i]
-        second[i] += grad[i]
-
-
-@numba.njit(parallel=True)
-def _move_one_moment(weight, grad, moment):
-    for i in numba.prange(len(weight)):
-        weight[i] += grad[i]
-        moment[i] += grad[i]
+        if second is not None:
+            second[i] += grad[i]
+        if third is not None:
+            third[i] += grad[i]
 
 
 def traffic_only(shapes, moments=2):
     """Read flat arrays and write all but one, with no optimizer and none of this library's code."""
-    arrays = [np.ones(sum(map(math.prod, shapes)), np.float32) for _ in range(2 + moments)]
-    move = _move if moments == 2 else _move_one_moment
-    return {"the same bytes, no maths": timed(lambda: move(*arrays))}
+    arrays = [np.ones(sum(map(math.prod, shapes)), np.float32) for _ in range(2 + moments)] + [None] * (3 - moments)
+    return {"the same bytes, no maths": timed(lambda: _move(*arrays))}
+
+
+def training(factory):
+    """Schedule-Free optimizers start in eval mode."""
+
+    def build(params):
+        getattr(optimizer := factory(params), "train", lambda: None)()
+        return optimizer
+
+    return build
 
 
 def clip_step_average(factory, params):

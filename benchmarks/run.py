@@ -5,7 +5,7 @@ from functools import partial
 
 import irregular
 import torch
-from peers import clip_step_average, compiled, traffic_only
+from peers import clip_step_average, compiled, traffic_only, training
 from races import compare, race
 
 import nesterov.torch
@@ -131,6 +131,30 @@ def own_rules():
             )
 
 
+def newer_rules():
+    """Each peer has a race of its own, since they would not all fit into memory."""
+    import heavyball
+    import pytorch_optimizer as collected
+    import schedulefree
+
+    def on(factory):
+        return alone(training(factory), shapes.GPT2_SMALL)
+
+    for kind, moments, rivals in [
+        ("ScheduleFreeAdamW", 2, [schedulefree.AdamWScheduleFree, collected.ScheduleFreeAdamW, heavyball.SFAdamW]),
+        ("ScheduleFreeSGD", 1, [schedulefree.SGDScheduleFree, collected.ScheduleFreeSGD]),
+        ("AdEMAMix", 3, [collected.AdEMAMix, heavyball.AdEMAMix]),
+    ]:
+        work, mine = f"{kind}, GPT-2 small", on(ours(kind, weight_decay=0.01))
+        compare(work, mine, (traffic_only(shapes.GPT2_SMALL, moments), 0.9))
+        for rival in rivals:
+            package = rival.__module__.partition(".")[0]
+            target = 2 if package == "heavyball" else 3
+            compare(work, mine, ({package: on(partial(rival, weight_decay=0.01))}, target))
+    ahead = on(ours("NAdamW", look_ahead=0.5, cautious_decay=True))
+    compare("NAdamW, look-ahead, cautious, GPT-2 small", ahead, (traffic_only(shapes.GPT2_SMALL, 3), 0.9))
+
+
 def gpu():
     on_gpu = partial(alone, device="cuda")
     foreach = {"torch NAdam, foreach": stock("NAdam", foreach=True)}
@@ -158,7 +182,7 @@ def gpu():
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(large, small, loop, family, compact, one_pass, held_out, own_rules),
+        *(large, small, loop, family, compact, one_pass, held_out, own_rules, newer_rules),
         *(irregular.sparse, irregular.sparse_momentum, irregular.experts, irregular.plain, irregular.backward, gpu),
     )
 }

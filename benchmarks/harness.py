@@ -17,9 +17,10 @@ from typing import Any, ClassVar
 
 import torch
 
+from nesterov.lab.compare.budget import Budget
 from nesterov.lab.compare.experiment import Experiment
 from nesterov.lab.compare.lineup import parse_lineup
-from nesterov.lab.compare.runs import Run
+from nesterov.lab.compare.runs import Run, Settings
 from nesterov.lab.compare.sources import Sources
 from nesterov.lab.compare.task_file import open_task
 from nesterov.lab.compare.trainer import Trainer
@@ -39,7 +40,7 @@ def bare_loop(task: Task, epochs: int) -> float:
     for _ in range(epochs):
         model.train()
         train_loss = 0.0
-        for batch in torch.randperm(len(inputs), generator=shuffler).split(task.batch_size):
+        for batch in torch.randperm(len(inputs), generator=shuffler).split(task.train_feed.batch_size):
             optimizer.zero_grad()
             loss = task.loss(model(inputs[batch]), targets[batch])
             loss.backward()
@@ -47,7 +48,7 @@ def bare_loop(task: Task, epochs: int) -> float:
             train_loss += loss.item()
         model.eval()
         with torch.no_grad():
-            batches = zip(*(part.split(task.batch_size) for part in task.validation), strict=True)
+            batches = zip(*(part.split(task.train_feed.batch_size) for part in task.validation), strict=True)
             val_loss = sum(task.loss(model(x), y).item() * len(x) for x, y in batches)
     return val_loss / len(task.validation[0])
 
@@ -72,8 +73,8 @@ class TimedTrainer(Trainer):
 
 def bookkeeping_seconds(task: Task) -> float:
     """All but training in a comparison of the default size, for each run. Their length plays no part."""
-    one_batch = tuple(part[: task.batch_size] for part in task.train)
-    trainer = TimedTrainer(replace(task, train=one_batch, validation=one_batch), 5, torch.device("cpu"))
+    one_batch = tuple(part[: task.train_feed.batch_size] for part in task.train)
+    trainer = TimedTrainer(replace(task, train=one_batch, validation=one_batch), Budget(5), torch.device("cpu"))
     experiment = Experiment(
         "task", lambda: Sources(""), trainer, parse_lineup("adam,nadam,sgd", {}), trials=12, seeds=3
     )
@@ -86,10 +87,10 @@ def bookkeeping_seconds(task: Task) -> float:
 
 
 def measure(task: Task, epochs: int, rounds: int) -> str:
-    trainer = Trainer(task, epochs, torch.device("cpu"))
+    trainer = Trainer(task, Budget(epochs), torch.device("cpu"))
     lineup = parse_lineup(f"nadam(lr={LR})", {})
     bare = partial(bare_loop, task, epochs)
-    harnessed = partial(trainer.train, lineup[0], LR, seed=1, advance=lambda fraction: None)
+    harnessed = partial(trainer.train, lineup[0], Settings(LR), seed=1, advance=lambda fraction: None)
     torch.testing.assert_close(harnessed().loss, bare(), msg="the two loops must do the same work")
 
     pairs = [(seconds(bare), seconds(harnessed)) for _ in range(rounds)]
@@ -104,7 +105,9 @@ def measure(task: Task, epochs: int, rounds: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", type=Path, nargs="+", help="task files whose data are tensors")
+    parser.add_argument(
+        "tasks", type=Path, nargs="+", help="task files whose data are pairs of tensors, at a constant rate"
+    )
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()

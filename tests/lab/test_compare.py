@@ -208,7 +208,9 @@ def test_a_model_that_a_configuration_file_changed_is_not_resumed(command, task_
 
 
 def test_a_task_that_failed_in_its_first_run_can_be_mended_in_place(command, task_file, tmp_path):
-    failing = task_file("nn.MSELoss(), batch_size=8", "lambda a, b: (a - b).view(10).norm(), batch_size=10")
+    failing = task_file(
+        "nn.MSELoss(), batch_size=8", "lambda a, b: (a - b).view(10 if a.requires_grad else -1).norm(), batch_size=10"
+    )
     command("compare", failing, *QUICK, "--out", tmp_path / "out", status=1)
     assert "optimizer = " in command("compare", task_file(), *QUICK, "--out", tmp_path / "out")
 
@@ -283,3 +285,11 @@ def test_a_manifest_without_the_finer_records_resumes_and_still_guards(command, 
     assert "the task's code was" in command(*arguments, status=1)
     task_file()
     assert "4 of 4 runs are already stored" in command(*arguments)
+
+
+def test_a_folder_in_format_1_is_resumed(command, task_file, tmp_path, read_rows):
+    with closing(sqlite3.connect(tmp_path / "study.db")) as database:
+        database.executescript(Path(__file__).with_name("format_1.sql").read_text())
+    settings = ["--optimizers", "sgd", "--trials", 3, "--epochs", 1, "--seeds", 2]
+    assert "4 of 5 runs are already stored" in command("compare", task_file(), *settings, "--out", tmp_path)
+    assert [row["lr"] for row in read_rows(tmp_path / "results.csv")] == ["0.032"] * 2

@@ -3,7 +3,9 @@ import torch
 from torch import nn
 
 import nesterov.torch
+from nesterov.lab.compare.budget import Budget
 from nesterov.lab.compare.lineup import Preset, parse_lineup
+from nesterov.lab.compare.runs import Settings
 from nesterov.lab.compare.trainer import Trainer
 from nesterov.lab.errors import LabError
 from nesterov.lab.task import Task
@@ -50,6 +52,8 @@ def test_options_override_a_preset():
         ("adam(0.1)", "name=value"),
         ("adam(eps=1, eps=2)", "each option once"),
         ("adam(eps=print(1))", "not a literal"),
+        ("adam(eps=(1, 0.1))", "a range for eps"),
+        ("adam(task_schedule=half)", "full, warmup or none"),
         ("adam(lr=0)", "positive number or a range"),
         ("adam(lr=(1, 0.1))", "positive number or a range"),
     ],
@@ -81,17 +85,22 @@ def test_every_optimizer_can_compete(name):
     if name.endswith("SparseAdam"):
         x, build = torch.arange(4), lambda: nn.Embedding(4, 4, sparse=True)
     task = Task(model=build, train=(x, torch.eye(4)), validation=(x, torch.eye(4)), loss=nn.MSELoss())
-    run = Trainer(task, 3, torch.device("cpu")).train(contestant, 1e-3, seed=1, advance=lambda fraction: None)
+    run = Trainer(task, Budget(3), torch.device("cpu")).train(
+        contestant, Settings(1e-3), seed=1, advance=lambda fraction: None
+    )
     assert run.loss < run.epochs[0].train_loss
 
 
 @pytest.mark.parametrize("text", ["nadam(variant=paper, betas=(0.5, 0.9))", "muon", "torch.optim.Muon(momentum=0.5)"])
-def test_the_printed_code_builds_the_optimizer_that_ran(text):
+@pytest.mark.parametrize("recipe", [{}, {"max_grad_norm": 0.1, "no_decay": lambda name, weights: weights.ndim < 2}])
+def test_the_printed_code_builds_the_optimizer_that_ran(text, recipe):
     (contestant,) = parse_lineup(text, {})
     ran, rebuilt = model(), model()
-    names = {"torch": torch, "nesterov": nesterov, "model": rebuilt}
-    exec(contestant.code(0.1), names)
-    optimizer = contestant.build(ran, 0.1)
+    pair = torch.eye(4), torch.eye(4)
+    task = Task(model=model, train=pair, validation=pair, loss=nn.MSELoss(), **recipe)
+    names = {"torch": torch, "nesterov": nesterov, "model": rebuilt, "task": task}
+    exec(contestant.code(Settings(0.1), task), names)
+    optimizer = contestant.build(ran, Settings(0.1), task)
     for _ in range(2):
         optimizer.step(lambda: ran(torch.eye(4)).sum().backward())
         rebuilt(torch.eye(4)).sum().backward()

@@ -5,7 +5,7 @@ import torch
 from scipy import stats
 
 from nesterov.lab.compare.contestants import Contestant
-from nesterov.lab.compare.runs import Epoch, Record, Run
+from nesterov.lab.compare.runs import Criterion, Epoch, Record, Run
 from nesterov.lab.compare.standings import Standing, clearly_beats, common_target, rank, verdict
 
 INF = math.inf
@@ -25,7 +25,7 @@ def standing(label, losses, trials=()):
 @pytest.mark.parametrize(
     ("results", "expected"),
     [
-        ({"A": [2, 2.1, 2.2], "B": [1, 1.2, 1.1]}, "B wins, with a validation loss of 1.1 against 2.1 for A"),
+        ({"A": [2, 2.1, 2.2], "B": [1, 1.2, 1.1]}, "B wins, with validation loss 1.1 against 2.1 for A"),
         ({"A": [1, 3, 2], "B": [2, 1, 2], "C": [9, 9, 9]}, "No clear difference between B and A."),
         ({"A": [1, 5, 9], "B": [1.1, 5.1, 9.11]}, "A wins"),
         ({"A": [1, 1], "B": [1, 1]}, "No clear difference"),
@@ -36,7 +36,7 @@ def standing(label, losses, trials=()):
     ],
 )
 def test_verdict(results, expected):
-    assert expected in verdict([standing(*item) for item in results.items()])
+    assert expected in verdict([standing(*item) for item in results.items()], Criterion())
 
 
 def test_a_clear_lead_is_scipys_paired_test():
@@ -61,12 +61,13 @@ def test_the_common_target_is_one_that_half_of_the_field_reaches():
     [
         ([1, 2, 3], "0.01, is at the edge"),
         ([3, 2, 1], "1, is at the edge"),
+        ([5, 4.99, 5], "learned next to nothing"),
         ([INF] * 3, "diverged at every rate"),
     ],
 )
 def test_a_search_that_may_have_missed_says_so(losses, expected):
-    assert expected in standing("A", [1], map(run, losses, [0.01, 0.1, 1.0])).tuning_warning
+    assert expected in standing("A", [1], map(run, losses, [0.01, 0.1, 1.0])).tuning_warning(untrained_loss=5)
 
 
 def test_a_best_rate_inside_the_range_gets_no_warning():
-    assert standing("A", [1], map(run, [2, 1, INF], [0.01, 0.1, 1.0])).tuning_warning is None
+    assert standing("A", [1], map(run, [2, 1, INF], [0.01, 0.1, 1.0])).tuning_warning(untrained_loss=5) is None

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from nesterov.lab.compare.jobs import Job
 from nesterov.lab.compare.manifest import Manifest
-from nesterov.lab.compare.search import BisectingSampler
-from nesterov.lab.compare.store import Job, Store
+from nesterov.lab.compare.runs import Settings
+from nesterov.lab.compare.store import Store
 
 SETTINGS = {
     "task": "task",
@@ -25,7 +26,7 @@ def open_store(tmp_path):
     with closing(sqlite3.connect(tmp_path / "study.db")) as database:
         database.executescript(Path(__file__).with_name("format_1.sql").read_text())
     manifest = Manifest(SETTINGS, {"SGD": "nesterov.torch.SGD(lr=(0.0001, 10.0))"}, seeds=2)
-    return lambda: Store(f"sqlite:///{tmp_path / 'study.db'}", "task", manifest, BisectingSampler(3))
+    return lambda: Store(f"sqlite:///{tmp_path / 'study.db'}", "task", manifest)
 
 
 def test_results_in_format_1_open(open_store):
@@ -37,12 +38,12 @@ def test_results_in_format_1_open(open_store):
 
 def test_a_job_is_claimed_while_it_runs_and_counts_once_if_run_twice(open_store):
     ours, theirs = open_store(), open_store()
-    job = Job("SGD", "final", index=2, seed=2, rates=(0.032, 0.032))
+    job = Job("SGD", "final", index=2, seed=2, settings=Settings(0.032))
     first, second, _ = ours.record("SGD").trials.values()
 
-    def train(lr):
+    def train():
         assert theirs.is_claimed(job)
-        theirs.perform(job, lambda lr: second)
+        theirs.perform(job, lambda: second)
         return first
 
     assert not theirs.is_claimed(job)

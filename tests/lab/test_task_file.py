@@ -17,9 +17,15 @@ from nesterov.lab.compare.task_file import open_task
         ("nn.MSELoss()", "nn.MSELoss", ":11:", "loss must be a function"),
         ("y[:64]", "y[:60]", ":11:", "train has 64 inputs but 60 targets"),
         ("x[64:], y[64:]", "x[96:], y[96:]", ":11:", "validation is empty"),
-        ("(x[:64], y[:64])", "torch.utils.data.DataLoader(x)", ":11:", "train must be two tensors"),
+        ("(x[:64], y[:64])", "torch.utils.data.DataLoader(x)", ":11:", "leave out batch_size"),
         ("(x[:64], y[:64])", "torch.utils.data.TensorDataset(x)", ":11:", "one input and one target"),
         ("nn.MSELoss()", "lambda output: output", ":", "the loss, given train targets"),
+        ("(x[:64], y[:64])", "x", ":11:", "train must be a tuple or dict of tensors"),
+        ("batch_size=8", "warmup=100", ":11:", "warmup must be a fraction"),
+        ("batch_size=8", "decay='step'", ":11:", "decay must be 'linear' or 'cosine'"),
+        ("batch_size=8", "autocast=torch.half", ":11:", "autocast must be torch.bfloat16"),
+        ("batch_size=8", "metric=max", ":11:", "metric must be a Metric"),
+        ("batch_size=8", "batch_loss=max", ":11:", "give either loss"),
         ("task =", "job =", ":", "to the name `task`"),
         ("return nn", "nn", ":", "must return a torch.nn.Module, not NoneType"),
         ("model=model", "model=lambda shared=model(): shared", ":", "a new model on each call"),
@@ -37,7 +43,9 @@ def test_a_mistake_is_traced_to_the_file(command, task_file, tmp_path, old, new,
 
 
 def test_an_error_in_mid_training_is_not_taken_for_divergence(command, task_file, tmp_path):
-    path = task_file("nn.MSELoss(), batch_size=8", "lambda a, b: (a - b).view(10).norm(), batch_size=10")
+    path = task_file(
+        "nn.MSELoss(), batch_size=8", "lambda a, b: (a - b).view(10 if a.requires_grad else -1).norm(), batch_size=10"
+    )
     printed = command("compare", path, "--optimizers", "sgd", "--out", tmp_path, status=1)
     assert f"{path}:11: epoch 1 of SGD at lr 0.0001: RuntimeError" in printed
 

@@ -6,9 +6,12 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from nesterov.lab.compare.budget import Budget
 from nesterov.lab.compare.lineup import parse_lineup
+from nesterov.lab.compare.runs import Settings
 from nesterov.lab.compare.trainer import Trainer
-from nesterov.lab.task import Task, fingerprint
+from nesterov.lab.task import Task
+from nesterov.lab.task.fingerprint import fingerprint
 
 X = torch.linspace(-1, 1, 30).view(10, 3)
 Y = X.sum(1, keepdim=True)
@@ -17,7 +20,7 @@ TASK = Task(model=lambda: nn.Linear(3, 1), train=(X, Y), validation=(X[:7], Y[:7
 
 def train(task, name="sgd", lr=0.1, seed=1, epochs=2, advance=lambda fraction: None):
     (contestant,) = parse_lineup(name, {})
-    return Trainer(task, epochs, torch.device("cpu")).train(contestant, lr, seed, advance)
+    return Trainer(task, Budget(epochs), torch.device("cpu")).train(contestant, Settings(lr), seed, advance)
 
 
 def losses(run):
@@ -86,5 +89,7 @@ def test_divergence_ends_the_run_and_is_its_result(loss):
 
 def test_kept_outputs_come_from_the_weights_that_were_validated():
     (contestant,) = parse_lineup("adam(ema_decay=0.9)", {})
-    run = Trainer(TASK, 2, torch.device("cpu"), kept_outputs=7).train(contestant, 0.1, 1, lambda fraction: None)
+    run = Trainer(TASK, Budget(2), torch.device("cpu"), kept_outputs=7).train(
+        contestant, Settings(0.1), 1, lambda fraction: None
+    )
     assert TASK.loss(torch.tensor(run.outputs), Y[:7]).item() == pytest.approx(run.loss, rel=0.02)

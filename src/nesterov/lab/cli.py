@@ -54,16 +54,27 @@ def _reproduce_arguments(parser: argparse.ArgumentParser) -> None:
     add("--limit", type=_at_least(1), metavar="N", help="use only N images, validation included")
     add("--tune", action="store_true", help="search for each learning rate around the paper's")
     add("--trials", type=_at_least(3), metavar="N", help="rates that --tune tries for each (default: 7)")
-    _experiment_arguments(parser, optimizers="sgd,momentum,nag,rmsprop,adam,nadam", epochs=10, seeds=1)
+    _count_argument(parser, "--epochs", "epochs in a run", default=10)
+    _experiment_arguments(parser, optimizers="sgd,momentum,nag,rmsprop,adam,nadam", seeds=1)
     _out_argument(parser, Path("results", "reproduce"))
 
 
 def _compare_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("task", type=Path, metavar="TASK.py", help="a Python file that assigns a Task to the name `task`")
-    _count_argument(parser, "--trials", "rates tried for each optimizer", default=12, minimum=3)
-    add("--target", type=_finite, metavar="LOSS", help="count steps and seconds to this validation loss")
-    _experiment_arguments(parser, optimizers="adam,nadam,muon", epochs=5, seeds=3)
+    _count_argument(parser, "--trials", "settings tried for each optimizer", default=12, minimum=3)
+    goal = parser.add_mutually_exclusive_group().add_argument
+    goal("--target", type=_finite, metavar="X", help="count steps and seconds to this validation loss or metric")
+    goal("--baseline", metavar="OPTIMIZER", help="find the least budget at which the others reach this one's result")
+    add(
+        "--rank-by",
+        choices=("loss", "metric"),
+        help="what to tune for, rank by and reach (default: the task's metric, but the loss with --baseline)",
+    )
+    budget = parser.add_mutually_exclusive_group().add_argument
+    budget("--epochs", type=_at_least(1), metavar="N", help="epochs in a run (default: the task's budget, or 5)")
+    budget("--steps", type=_at_least(1), metavar="N", help="steps in a run")
+    _experiment_arguments(parser, optimizers="adam,nadam,muon", seeds=3)
     add("--out", type=Path, metavar="DIR", help="where results go (default: results/TASK)")
 
 
@@ -71,7 +82,7 @@ def _paths_arguments(parser: argparse.ArgumentParser) -> None:
     _out_argument(parser, Path("results", "paths"))
 
 
-def _experiment_arguments(parser: argparse.ArgumentParser, optimizers: str, epochs: int, seeds: int) -> None:
+def _experiment_arguments(parser: argparse.ArgumentParser, optimizers: str, seeds: int) -> None:
     add = parser.add_argument
     add(
         "--optimizers",
@@ -79,7 +90,6 @@ def _experiment_arguments(parser: argparse.ArgumentParser, optimizers: str, epoc
         metavar="LIST",
         help='names, with options if wanted, as in "adam,nadam(variant=paper)" (default: %(default)s)',
     )
-    _count_argument(parser, "--epochs", "epochs in a run", default=epochs)
     _count_argument(parser, "--seeds", "final runs of each optimizer", default=seeds)
     _device_argument(parser)
     add("--storage", metavar="URL", help="a database that workers share (default: SQLite under --out)")

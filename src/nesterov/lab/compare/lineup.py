@@ -3,17 +3,18 @@
 import ast
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast, get_args
 
 import torch
 
-from nesterov.lab.compare.contestants import Contestant, keywords
+from nesterov.lab.compare.contestants import Contestant, TaskSchedule, keywords
 from nesterov.lab.compare.optimizer_names import OptimizerClass, built_in_optimizers, find_optimizer, own_optimizers
+from nesterov.lab.compare.ranges import find_ranges
 from nesterov.lab.compare.search import HIGHEST_RATE, LOWEST_RATE
 from nesterov.lab.errors import LabError
 
 # Most optimizers normalise their steps. These do not, or find their own scale, and want larger rates.
-_UNNORMALISED = {"SGD", "NAG", "ASGD", "LBFGS", "Adadelta"}
+_UNNORMALISED = {"SGD", "NAG", "ASGD", "LBFGS", "Adadelta", "ScheduleFreeSGD", "SGDScheduleFree"}
 _UNNORMALISED_RATES = (1e-4, 10.0)
 _NORMALISED_RATES = (1e-5, 1.0)
 
@@ -61,7 +62,21 @@ def _contestant(entry: ast.expr, presets: Mapping[str, Preset], own: Mapping[str
     default_rates = _UNNORMALISED_RATES if optimizer.__name__ in _UNNORMALISED else _NORMALISED_RATES
     rates = _rates(options.pop("lr", default_rates))
     label = f"{label}({keywords(given)})" if given else label
-    return Contestant(label, optimizer, name_in_code, options, rates, may_widen)
+    schedule = _task_schedule(optimizer, options)
+    options.pop("task_schedule", None)
+    return Contestant(
+        label, optimizer, name_in_code, options, rates, may_widen, find_ranges(optimizer, options), schedule
+    )
+
+
+def _task_schedule(optimizer: OptimizerClass, options: dict[str, Any]) -> TaskSchedule:
+    default = "full"
+    if any("ScheduleFree" in ancestor.__name__ for ancestor in optimizer.__mro__):
+        default = "none" if options.get("warmup_steps") else "warmup"
+    schedule = options.get("task_schedule", default) or "none"
+    if schedule not in get_args(TaskSchedule):
+        raise LabError(f"task_schedule must be full, warmup or none, not {schedule!r}")
+    return cast(TaskSchedule, schedule)
 
 
 def _value(node: ast.expr) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 from nesterov.lab.errors import LabError
 
 # The layout that docs/compare.md describes. A release that raises this must go on reading the older ones.
-FORMAT = 1
+FORMAT = 2
 
 CODE = "the task's code"
 # Some stored manifests have only the sample.

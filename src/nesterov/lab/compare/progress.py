@@ -7,13 +7,13 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from nesterov.lab.compare.jobs import Job
 from nesterov.lab.compare.runs import Run
-from nesterov.lab.compare.store import Job
 
 
 class RunProgress:
     def __init__(self, total: int, finished: int) -> None:
-        self._total, self._finished = total, finished
+        self._total, self._finished = max(total, finished), finished
         self._bar = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(),
@@ -37,8 +37,9 @@ class RunProgress:
         self._bar.stop()
 
     def begin(self, job: Job, finished: int) -> None:
-        self._finished = finished
-        self._bar.update(self._task, description=_describe(job), completed=finished)
+        # A race's total is an estimate.
+        self._finished, self._total = finished, max(self._total, finished + 1)
+        self._bar.update(self._task, description=str(job), completed=finished, total=self._total)
 
     def advance(self, fraction: float) -> None:
         self._bar.advance(self._task, fraction)
@@ -46,13 +47,11 @@ class RunProgress:
     def end(self, job: Job, run: Run) -> None:
         self._bar.update(self._task, completed=self._finished + 1)
         result = "diverged" if run.diverged else f"loss {run.loss:.4g}"
+        if not run.diverged and (metric := run.epochs[-1].metric) is not None:
+            result += f", metric {metric:.4g}"
         seconds = self._bar.tasks[0].time_remaining
         left = f", {timedelta(seconds=round(seconds))} left" if seconds else ""
-        self._say(f"[{self._finished + 1}/{self._total}{left}] {_describe(job)}, lr {run.lr:g}: {result}")
+        self._say(f"[{self._finished + 1}/{self._total}{left}] {job}, {run.settings}: {result}")
 
     def _say(self, line: str) -> None:
         self._bar.console.print(line, soft_wrap=True)
-
-
-def _describe(job: Job) -> str:
-    return f"{job.label}, trial {job.index + 1}" if job.stage == "tuning" else f"{job.label}, seed {job.seed}"

@@ -1,61 +1,83 @@
 """An experiment's results as a table in the terminal, as CSV files and as one web page."""
 
 import base64
-import csv
 import io
-import math
 import statistics
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
 
 from nesterov.lab.compare import figures
 from nesterov.lab.compare.experiment import Experiment
-from nesterov.lab.compare.runs import Run
 from nesterov.lab.compare.standings import Standing, common_target, rank, verdict
+from nesterov.lab.compare.tables import print_table, with_spread, wrapped, write_csv
 from nesterov.lab.output import replacing
-from nesterov.lab.task import count
 
 FILES = ("results.csv", "tuning.csv", "report.html")
-_HEADINGS = ("Optimizer", "Rate", "Train loss", "Validation loss", "Steps*", "Seconds*")
 
 
-class Report:
-    """`target` is the validation loss to which steps and seconds are counted; by default, a common one."""
+class Report(ABC):
+    """What every report has. A subclass fills in the table and draws the curves."""
 
-    def __init__(self, experiment: Experiment, standings: list[Standing], target: float | None = None) -> None:
+    def __init__(self, experiment: Experiment, standings: list[Standing]) -> None:
         self._experiment, self._standings = experiment, standings
-        self._target = common_target(standings) if target is None else target
-        ranking = rank(standings)
-        self._rows = [self._row(standing) for standing in ranking]
-        self._code = None if ranking[0].divergences else ranking[0].contestant.code(ranking[0].lr)
+        self._task, self._criterion = experiment.trainer.task, experiment.trainer.criterion
 
     def publish(self, out: Path) -> None:
         self._write(out)
-        self._show()
+        print_table(self._headings(), self._rows())
+        for line in filter(None, [self._caption(), *self._warnings(), self._verdict(), self._code()]):
+            print(line)
         print(f"Results are in {out}; open report.html there.")
 
-    def _show(self) -> None:
-        numbers = (Column(heading, justify="right", no_wrap=True) for heading in _HEADINGS[1:])
-        table = Table(Column(_HEADINGS[0], overflow="fold"), *numbers, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
-        for row in self._rows:
-            table.add_row(*row)
-        console = Console(markup=False, highlight=False, emoji=False)
-        console.print(table)
-        for line in filter(None, [self._caption(), *self._warnings(), verdict(self._standings), self._code]):
-            console.print(line, soft_wrap=True)
+    @abstractmethod
+    def _ranking(self) -> list[Standing]: ...
+
+    @abstractmethod
+    def _headings(self) -> list[str]: ...
+
+    @abstractmethod
+    def _figures(self, standing: Standing) -> list[str]:
+        """The cells after the label and the rate, for a contestant that did not diverge."""
+
+    @abstractmethod
+    def _caption(self) -> str: ...
+
+    @abstractmethod
+    def _verdict(self) -> str: ...
+
+    @abstractmethod
+    def _curves(self) -> Figure: ...
+
+    def _rows(self) -> list[list[str]]:
+        rows = []
+        for each in self._ranking():
+            failure = ["-", f"{each.divergences} of {len(each.runs)} diverged"]
+            cells = failure if each.divergences else self._figures(each)
+            row = [wrapped(each.label), wrapped(str(each.runs[0].settings).removeprefix("lr ")), *cells]
+            rows.append(row + ["-"] * (len(self._headings()) - len(row)))
+        return rows
+
+    def _result_headings(self) -> list[str]:
+        return ["Validation loss", *([self._task.metric.name] if self._task.metric else [])]
+
+    def _results(self, standing: Standing) -> list[str]:
+        metrics = [metric for run in standing.runs if (metric := run.epochs[-1].metric) is not None]
+        return [with_spread(run.loss for run in standing.runs), *([with_spread(metrics)] if metrics else [])]
+
+    def _code(self) -> str | None:
+        leader = self._ranking()[0]
+        return None if leader.divergences else leader.contestant.code(leader.runs[0].settings, self._task)
 
     def _write(self, out: Path) -> None:
         results, tuning, page = (out / name for name in FILES)
-        _write_csv(results, ((each.label, run) for each in self._standings for run in each.runs))
+        by_steps = self._experiment.counts_steps
+        write_csv(results, [(each.label, run) for each in self._standings for run in each.runs], by_steps)
         if self._tuned():
-            trials = ((each.label, run) for each in self._standings for run in each.record.trials.values())
-            _write_csv(tuning, trials)
+            trials = [(each.label, run) for each in self._standings for run in each.record.trials.values()]
+            write_csv(tuning, trials, by_steps)
         with replacing(page) as draft:
             draft.write_text(self._page(), encoding="utf-8")
 
@@ -63,43 +85,25 @@ class Report:
         templates = Environment(
             loader=PackageLoader("nesterov.lab.compare"), autoescape=True, undefined=StrictUndefined
         )
-        task = self._experiment.trainer.task
+        sensitivity = figures.rate_sensitivity(self._standings, self._criterion) if self._tuned() else None
         return templates.get_template("report.html").render(
             experiment=self._experiment,
-            train_size=count(task.train),
-            validation_size=count(task.validation),
+            task=self._task,
+            criterion=self._criterion.name,
             machines=self._machines(),
-            verdict=verdict(self._standings),
-            code=self._code,
+            verdict=self._verdict(),
+            code=self._code(),
             warnings=self._warnings(),
-            headings=_HEADINGS,
-            rows=self._rows,
+            headings=self._headings(),
+            rows=self._rows(),
             caption=self._caption(),
-            curves=_data_url(figures.loss_curves(self._standings)),
-            sensitivity=_data_url(figures.rate_sensitivity(self._standings)) if self._tuned() else None,
+            curves=_data_url(self._curves()),
+            sensitivity=sensitivity and _data_url(sensitivity),
         )
 
-    def _row(self, standing: Standing) -> list[str]:
-        start = [standing.label, f"{standing.lr:g}"]
-        if standing.divergences:
-            return [*start, "-", f"{standing.divergences} of {len(standing.runs)} diverged", "-", "-"]
-        cost = None if self._target is None else standing.cost_to_reach(self._target)
-        train_loss = statistics.fmean(run.epochs[-1].train_loss for run in standing.runs)
-        spread = f" ± {statistics.stdev(run.loss for run in standing.runs):.2g}" if standing.runs[1:] else ""
-        costs = [f"{cost[0]:,.0f}", f"{cost[1]:,.2f}"] if cost else ["-", "-"]
-        return [*start, f"{train_loss:#.4g}", f"{standing.loss:#.4g}{spread}", *costs]
-
-    def _caption(self) -> str:
-        caption, seeds = "Losses are those of the last epoch", self._experiment.seeds
-        caption += f": mean ± standard deviation over {seeds} seeds." if seeds > 1 else "."
-        if self._target is not None:
-            caption += (
-                f" *Counted to a validation loss of {self._target:.4g}; a dash means that a seed never got there."
-            )
-        return caption
-
     def _warnings(self) -> list[str]:
-        warnings = [warning for each in self._standings if (warning := each.tuning_warning)]
+        untrained_loss = self._experiment.untrained_loss
+        warnings = [warning for each in self._standings if (warning := each.tuning_warning(untrained_loss))]
         if self._tuned() and (fixed := [each.label for each in self._standings if not each.contestant.tuned]):
             warnings.append(f"Run at a fixed rate, while the others were tuned: {', '.join(fixed)}.")
         if len(self._machines()) > 1:
@@ -113,16 +117,45 @@ class Report:
         return sorted({run.machine for standing in self._standings for run in standing.runs})
 
 
-def _write_csv(path: Path, runs: Iterable[tuple[str, Run]]) -> None:
-    """A label starts with a Python name, so no cell can be taken for a spreadsheet formula."""
-    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        writer.writerow(["optimizer", "seed", "lr", "epoch", "train_loss", "val_loss", "seconds"])
-        for label, run in runs:
-            rows = [(epoch.train_loss, epoch.val_loss, round(epoch.seconds, 4)) for epoch in run.epochs]
-            if run.diverged:
-                rows.append((math.nan, math.nan, math.nan))
-            writer.writerows([label, run.seed, run.lr, number, *row] for number, row in enumerate(rows, 1))
+class EqualBudgetReport(Report):
+    """`target` is the loss or metric to which steps and seconds are counted; by default, a common one."""
+
+    def __init__(self, experiment: Experiment, standings: list[Standing], target: float | None = None) -> None:
+        super().__init__(experiment, standings)
+        self._target = common_target(standings) if target is None else self._criterion.signed(target)
+        # Part of a schedule says nothing about what a shorter run could do.
+        if target is None and self._task.decay:
+            self._target = None
+
+    def _ranking(self) -> list[Standing]:
+        return rank(self._standings)
+
+    def _headings(self) -> list[str]:
+        costs = ["Seconds"] if self._target is None else ["Steps*", "Seconds*"]
+        return ["Optimizer", "Rate", "Train loss", *self._result_headings(), *costs]
+
+    def _figures(self, standing: Standing) -> list[str]:
+        ends = [run.epochs[-1] for run in standing.runs]
+        if self._target is None:
+            costs = [f"{statistics.fmean(end.seconds for end in ends):,.2f}"]
+        else:
+            cost = standing.cost_to_reach(self._target)
+            costs = [f"{cost[0]:,.0f}", f"{cost[1]:,.2f}"] if cost else ["-", "-"]
+        return [f"{statistics.fmean(end.train_loss for end in ends):#.4g}", *self._results(standing), *costs]
+
+    def _caption(self) -> str:
+        caption, seeds = "Results are those at the end of a run", self._experiment.seeds
+        caption += f": mean ± standard deviation over {seeds} seeds." if seeds > 1 else "."
+        if self._target is not None:
+            target = f"{self._criterion.name} {self._criterion.signed(self._target):.4g}"
+            return f"{caption} *Counted to {target}; a dash means that a seed never got there."
+        return f"{caption} --baseline measures the time to a result."
+
+    def _verdict(self) -> str:
+        return verdict(self._standings, self._criterion)
+
+    def _curves(self) -> Figure:
+        return figures.loss_curves(self._standings, self._experiment.counts_steps)
 
 
 def _data_url(figure: Figure) -> str:

@@ -2,13 +2,8 @@
 
 import math
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
-from optuna import Study
-from optuna.distributions import BaseDistribution, FloatDistribution
-from optuna.samplers import BaseSampler
-from optuna.trial import FrozenTrial, TrialState
 
 FEWEST_TRIALS = 3
 # Beyond these, a rate or its product with a bias correction leaves the range of float32.
@@ -42,7 +37,25 @@ def next_rate(
         rate = beyond
     else:
         rate = math.sqrt(math.prod(min(pairwise(sorted(losses)), key=lambda gap: _priority(gap, losses))))
-    return rate if rate in rates else min(max(float(f"{rate:.2g}"), low), high)
+    return rate if rate in rates else _rounded(rate, low, high)
+
+
+def rate_off_the_plateau(losses: dict[float, float], limits: tuple[float, float], lowest_does_harm: bool) -> float:
+    """Where to look when the best result is flat: beyond an end that points outward, or else in the widest gap."""
+    rates = sorted(losses)
+    if lowest_does_harm and rates[0] > limits[0]:
+        return _rounded(rates[0] / _WIDENING, *limits)
+    if rates[-1] < limits[1] and all(losses[rates[-1]] < losses[rate] for rate in rates[:-1]):
+        return _rounded(rates[-1] * _WIDENING, *limits)
+    gaps = [gap for gap in pairwise(rates) if math.isfinite(losses[gap[0]])] or list(pairwise(rates))
+    widest = max(high / low for low, high in gaps)
+    # Of equal gaps the lowest: a rate that is too high also leaves a model flat.
+    low, high = next(gap for gap in gaps if gap[1] / gap[0] > widest**0.75)
+    return _rounded(math.sqrt(low * high), *limits)
+
+
+def _rounded(rate: float, low: float, high: float) -> float:
+    return min(max(float(f"{rate:.2g}"), low), high)
 
 
 def _beyond_the_edge(losses: dict[float, float], low: float, high: float) -> float | None:
@@ -66,37 +79,3 @@ def _priority(gap: tuple[float, float], losses: dict[float, float]) -> tuple[flo
     # Widths come in halvings; the margin keeps the rounding of rates from deciding between equal gaps.
     widest = max(high / low for low, high in pairwise(sorted(losses)) if near in (losses[low], losses[high]))
     return (0, near, ratio < widest**0.75, far)
-
-
-class BisectingSampler(BaseSampler):
-    """Proposes `next_rate`, for trials that carry their place in the search as the attribute `index`.
-
-    A trial's attribute `grid` is the range to cover first, where that is less than its whole distribution.
-
-    It draws nothing at random, so neither an interruption nor the number of workers changes the rates tried.
-    """
-
-    def __init__(self, trials: int) -> None:
-        self._trials = trials
-
-    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        return {}
-
-    def sample_relative(
-        self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
-    ) -> dict[str, Any]:
-        return {}
-
-    def sample_independent(
-        self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
-    ) -> float:
-        assert isinstance(param_distribution, FloatDistribution)
-        index = trial.user_attrs["index"]
-        losses = {
-            earlier.params[param_name]: earlier.values[0]
-            for earlier in reversed(study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]))
-            if earlier.user_attrs["index"] < index
-        }
-        limits = param_distribution.low, param_distribution.high
-        low, high = trial.user_attrs.get("grid", limits)
-        return next_rate((low, high), self._trials, index, losses, limits)

@@ -3,37 +3,23 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from dataclasses import asdict, replace
+from typing import Any, get_args
 
 import optuna
 from optuna.exceptions import StorageInternalError
-from optuna.samplers import BaseSampler
+from optuna.samplers import RandomSampler
 from optuna.storages import RDBStorage
 from optuna.trial import TrialState
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
+from nesterov.lab.compare.jobs import Job, Stage
 from nesterov.lab.compare.manifest import Manifest
 from nesterov.lab.compare.runs import Epoch, Record, Run
-from nesterov.lab.compare.search import HIGHEST_RATE, LOWEST_RATE
 from nesterov.lab.errors import LabError
-
-Stage = Literal["tuning", "final"]
 
 _CONNECTION_ATTEMPTS = 4
 _DATABASE_ERRORS = (SQLAlchemyError, StorageInternalError)
-
-
-@dataclass(frozen=True)
-class Job:
-    """A run to make. `index` is a tuning trial's number or a final run's seed."""
-
-    label: str
-    stage: Stage
-    index: int
-    seed: int
-    rates: tuple[float, float]
-    may_widen: bool = False
 
 
 @contextmanager
@@ -45,12 +31,12 @@ def _explaining_failure() -> Iterator[None]:
 
 
 class Store:
-    """One study holds the manifest, and two for each contestant hold its tuning and its final runs."""
+    """One study holds the manifest, and one for each contestant and stage holds the runs."""
 
     @_explaining_failure()
-    def __init__(self, url: str, name: str, manifest: Manifest, sampler: BaseSampler) -> None:
+    def __init__(self, url: str, name: str, manifest: Manifest) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._storage, self._name, self._sampler = _connect(url), name, sampler
+        self._storage, self._name = _connect(url), name
         self._studies: dict[tuple[str, ...], optuna.Study] = {}
         root = self._study()
         if stored := root.user_attrs.get("manifest"):
@@ -63,7 +49,7 @@ class Store:
 
     @_explaining_failure()
     def record(self, label: str) -> Record:
-        return Record(self._finished(label, "tuning"), self._finished(label, "final"))
+        return Record(*(self._finished(label, stage) for stage in get_args(Stage)))
 
     @_explaining_failure()
     def is_claimed(self, job: Job) -> bool:
@@ -72,28 +58,25 @@ class Store:
         return any(trial.user_attrs.get("index") == job.index for trial in running)
 
     @_explaining_failure()
-    def perform(self, job: Job, train: Callable[[float], Run]) -> Run:
-        """Claim the job, train at the rate that the sampler proposes, and store the run."""
+    def perform(self, job: Job, train: Callable[[], Run]) -> Run:
+        """Claim the job, train, and store the run."""
         study = self._study(job.label, job.stage)
         trial = study.ask()
         try:
             trial.set_user_attr("index", job.index)
-            limits = job.rates
-            if job.may_widen:
-                trial.set_user_attr("grid", job.rates)
-                limits = (LOWEST_RATE, HIGHEST_RATE)
-            run = train(trial.suggest_float("lr", *limits, log=True))
+            trial.suggest_float("lr", job.settings.lr, job.settings.lr, log=True)
+            run = train()
             trial.set_user_attr("run", asdict(run))
         except BaseException:
             # The first error is the one to show, and a trial left running is made again anyway.
             with suppress(*_DATABASE_ERRORS):
                 study.tell(trial, state=TrialState.FAIL)
             raise
-        study.tell(trial, run.loss)
+        study.tell(trial, run.score)
         return run
 
-    def _finished(self, label: str, stage: Stage) -> dict[int, Run]:
-        runs: dict[int, Run] = {}
+    def _finished(self, label: str, stage: Stage) -> dict[Any, Run]:
+        runs: dict[Any, Run] = {}
         for trial in self._study(label, stage).get_trials(deepcopy=False, states=[TrialState.COMPLETE]):
             # Two workers can end up making the same run. The one that began first counts.
             runs.setdefault(trial.user_attrs["index"], _decode(trial.user_attrs["run"]))
@@ -103,7 +86,7 @@ class Store:
         if path not in self._studies:
             self._studies[path] = optuna.create_study(
                 storage=self._storage,
-                sampler=self._sampler,
+                sampler=RandomSampler(),  # never asked to choose, and the cheapest to build
                 study_name="/".join((self._name, *path)),
                 direction="minimize",
                 load_if_exists=True,

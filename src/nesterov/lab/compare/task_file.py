@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from nesterov.lab.compare.trainer import seed_everything
 from nesterov.lab.errors import LabError, TaskError
 from nesterov.lab.task import Task
+from nesterov.lab.task.seeds import seed_everything
 
 
 @contextmanager

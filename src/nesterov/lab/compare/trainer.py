@@ -3,41 +3,38 @@
 import hashlib
 import math
 import platform
-import random
 import time
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import filterfalse
+from itertools import filterfalse, islice
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from nesterov.lab.compare.contestants import Contestant, Stepper
+from nesterov.lab.compare.budget import Budget
+from nesterov.lab.compare.contestants import Contestant
+from nesterov.lab.compare.descent import Descent, autocast, batch_loss
+from nesterov.lab.compare.evaluation import final_weights
 from nesterov.lab.compare.manifest import FirstBatch
 from nesterov.lab.compare.optimizer_names import built_in_name
-from nesterov.lab.compare.runs import Epoch, Run
+from nesterov.lab.compare.runs import Criterion, Epoch, Run, Settings
 from nesterov.lab.errors import LabError, TaskError, blaming
-from nesterov.lab.task import Examples, Task, count, fetch
-from nesterov.torch import EGD, FusedOptimizer
+from nesterov.lab.task import Task
+from nesterov.lab.task.batches import describe, moved
+from nesterov.lab.task.feed import Feed
+from nesterov.lab.task.seeds import seed_everything, seeded
 
 # Reading a loss makes an accelerator wait, so divergence and progress are looked at only this often.
 _STEPS_BETWEEN_CHECKS = 32
 _EXPLODED_WEIGHT = 1e6
+_BATCHES_FOR_STATISTICS = 20
 
 
 class _Diverged(Exception):
     pass
-
-
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
 
 
 @dataclass(frozen=True)
@@ -48,59 +45,91 @@ class Trainer:
     """
 
     task: Task
-    epochs: int
+    budget: Budget
     device: torch.device
     kept_outputs: int = 0
+    ranks_by_metric: bool = False
 
-    def train(self, contestant: Contestant, lr: float, seed: int, advance: Callable[[float], None]) -> Run:
-        """One whole run. `advance` is told each further fraction of it that is done."""
-        ignores_closures = self._ignores_closures(contestant, lr)
-        model = self._model(seed)
-        optimizer = contestant.build(model, lr)
-        # The order has a generator of its own because dropout and some optimizers draw from the global one.
-        shuffler = torch.Generator().manual_seed(seed)
-        size = count(self.task.train)
+    @property
+    def steps(self) -> int:
+        return self.budget.stops(self.task.train_feed.steps_per_epoch)[-1]
+
+    @property
+    def criterion(self) -> Criterion:
+        if self.ranks_by_metric and (metric := self.task.metric):
+            return Criterion(metric.name, -1 if metric.higher_is_better else 1)
+        return Criterion()
+
+    def train(
+        self,
+        contestant: Contestant,
+        settings: Settings,
+        seed: int,
+        advance: Callable[[float], None],
+        steps: int | None = None,
+        curve: bool = True,
+    ) -> Run:
+        """One whole run, with a whole schedule. `advance` is told each further fraction of it that is done."""
+        budget = Budget(steps, "steps") if steps else self.budget
+        stops = budget.stops(self.task.train_feed.steps_per_epoch, curve)
+        descent = self._descent(contestant, settings, seed, stops[-1])
+        model, batches = descent.model, self._batches(self.task.train_feed, seed, stops[-1])
+        evaluating = partial(final_weights, model, descent.optimizer, partial(self._run_training_batches, model))
         epochs: list[Epoch] = []
-        steps, seconds = 0, 0.0
+        run = Run(settings.lr, seed, epochs, False, self._machine(), None, settings.options, self.criterion.metric_sign)
+        seconds = 0.0
         try:
-            for _ in range(self.epochs):
-                start = time.perf_counter()
-                batches = torch.randperm(size, generator=shuffler).split(self.task.batch_size)
-                total = 0.0
-                for first in range(0, len(batches), _STEPS_BETWEEN_CHECKS):
-                    stretch = batches[first : first + _STEPS_BETWEEN_CHECKS]
-                    total += _finite(self._descend(model, optimizer, stretch, ignores_closures))
-                    advance(len(stretch) / len(batches) / self.epochs)
-                steps, seconds = steps + len(batches), seconds + time.perf_counter() - start
-                with _final_weights(optimizer):
-                    val_loss = _finite(self._validate(model))
-                epochs.append(Epoch(steps, seconds, total / size, val_loss))
+            for stop in stops:
+                start, total, size = time.perf_counter(), 0.0, 0
+                while stretch := min(stop - descent.steps_taken, _STEPS_BETWEEN_CHECKS):
+                    loss, examples = descent.follow(islice(batches, stretch))
+                    total, size = total + _finite(loss), size + examples
+                    advance(stretch / stops[-1])
+                seconds += time.perf_counter() - start
+                with seeded(seed), evaluating():
+                    val_loss, metric = self._validate(model)
+                    if stop == stops[-1]:
+                        run = replace(run, outputs=self._outputs(model))
+                epochs.append(Epoch(stop, seconds, total / size, _finite(val_loss), metric and _finite(metric)))
         except Exception as error:
             # Some losses and optimizers raise on overflow where others return NaN.
             if not isinstance(error, _Diverged) and not _has_exploded(model):
-                where = f"epoch {len(epochs) + 1} of {contestant.label} at lr {lr:g}"
+                place = f"epoch {len(epochs) + 1}" if budget.unit == "epochs" else f"step {descent.steps_taken + 1}"
+                where = f"{place} of {contestant.label} at {settings}"
                 raise TaskError(f"{where}: {type(error).__name__}: {error}") from error
-            return Run(lr, seed, epochs, diverged=True, machine=self._machine())
-        with _final_weights(optimizer):
-            return Run(lr, seed, epochs, diverged=False, machine=self._machine(), outputs=self._outputs(model))
+            return replace(run, diverged=True, outputs=None)
+        return run
+
+    def untrained_loss(self, seed: int) -> float:
+        with blaming("validating the untrained model"):
+            return self._validate(self._model(seed))[0]
 
     def check_task(self) -> None:
         """Try the model and the loss on one batch, so that a mistake shows before any run starts."""
         model = self._model(seed=0)
         if _stateful_parts(model) & _stateful_parts(self._model(seed=0)):
             raise TaskError("model() must build a new model on each call, or one run would continue another")
-        for name, examples in (("train", self.task.train), ("validation", self.task.validation)):
-            inputs, targets = self._batch(examples, self._first(examples))
-            with blaming(f"the model, given {name} inputs of {_kind(inputs)}"):
-                outputs = model(inputs)
-            with blaming(f"the loss, given {name} targets of {_kind(targets)}"):
-                loss = self.task.loss(outputs, targets)
+        for name, feed in (("train", self.task.train_feed), ("validation", self.task.validation_feed)):
+            batch = moved(feed.first(), self.device)
+            given = f"batch_loss, given a {name} batch of {describe(batch)}"
+            with autocast(self.task, self.device):
+                arguments = model, batch
+                if self.task.loss is not None:
+                    with blaming(f"the model, given {name} inputs of {describe(batch[0])}"):
+                        arguments = self.task.arguments(model, batch)
+                    given = f"the loss, given {name} targets of {describe(batch[1])}"
+                with blaming(given):
+                    loss = self.task.loss_function(*arguments)
             if not isinstance(loss, Tensor) or loss.ndim != 0 or not loss.requires_grad:
                 raise TaskError("loss must return a scalar tensor that depends on the model's parameters")
             if not loss.isfinite():
                 raise TaskError(f"the {name} loss is {loss.item()} before any training; look for NaN in the data")
             with blaming("the backward pass"):
                 loss.backward()
+        if metric := self.task.metric:
+            with blaming("the metric, which must return one number"), torch.no_grad(), autocast(self.task, self.device):
+                if not math.isfinite(metric.function(*self.task.arguments(model.eval(), batch))):
+                    raise ValueError("it is not finite before any training")
 
     def shapes_digest(self) -> str:
         """Shows a change of architecture that came from outside the code, such as a configuration file."""
@@ -114,18 +143,18 @@ class Trainer:
 
     def warm_up(self, contestant: Contestant) -> None:
         """Take one step, which checks the contestant's options and keeps compilation out of the timings."""
-        ignores_closures = self._ignores_closures(contestant, contestant.rates[0])
-        model = self._model(seed=0)
+        first = contestant.first_settings
+        ends = [{name: span.at(share) for name, span in contestant.ranges.items()} for share in (0.01, 0.99)]
         try:
-            optimizer = contestant.build(model, contestant.rates[0])
-            self._descend(model, optimizer, [self._first(self.task.train)], ignores_closures)
+            for options in ends if contestant.ranges else [{}]:
+                descent = self._descent(contestant, Settings(first.lr, options), seed=0, steps=1)
+                descent.follow([(moved(self.task.train_feed.first(), self.device), 1)])
         except Exception as error:
             raise LabError(f"{contestant.label} cannot train this model: {error}") from error
 
     def _try_first_batch(self) -> FirstBatch:
         model = self._model(seed=0).train()
-        inputs, targets = self._batch(self.task.train, self._first(self.task.train))
-        loss = self.task.loss(model(inputs), targets)
+        loss = batch_loss(self.task, model, moved(self.task.train_feed.first(), self.device), self.device)
         loss.backward()
         gradients = [weights.grad for weights in model.parameters() if weights.grad is not None]
         size = sum(gradient.cpu().abs().double().sum().item() for gradient in gradients)
@@ -145,59 +174,37 @@ class Trainer:
                 setattr(module, name, buffer if is_lazy(buffer) else buffer.clone())
         return model.to(self.device)
 
-    def _ignores_closures(self, contestant: Contestant, lr: float) -> bool:
-        return not built_in_name(contestant.optimizer) and contestant.ignores_closures(self._model(seed=0), lr)
-
-    def _descend(
-        self, model: nn.Module, optimizer: Stepper, batches: Iterable[Tensor], ignores_closures: bool
-    ) -> float:
-        """Step once on each batch; return the loss summed over the examples."""
-        losses: dict[int, tuple[Tensor, int]] = {}
-
-        def closure(step: int, inputs: Tensor, targets: Tensor) -> Tensor:
-            # A hand-written step may call this under no_grad, and may not return the loss.
-            with torch.enable_grad():
-                optimizer.zero_grad()
-                loss = self.task.loss(model(inputs), targets)
-                # EGD differentiates the loss itself, twice.
-                if not isinstance(optimizer, EGD):
-                    loss.backward()
-            losses.setdefault(step, (loss.detach(), len(inputs)))
-            return loss
-
-        model.train()
-        for step, indices in enumerate(batches):
-            evaluate = partial(closure, step, *self._batch(self.task.train, indices))
-            if ignores_closures:
-                evaluate()
-                optimizer.step()
-            else:
-                optimizer.step(evaluate)
-        return sum(loss.item() * size for loss, size in losses.values())
+    def _descent(self, contestant: Contestant, settings: Settings, seed: int, steps: int) -> Descent:
+        is_foreign = not built_in_name(contestant.optimizer)
+        ignores_closures = is_foreign and contestant.ignores_closures(self._model(seed=0), settings, self.task)
+        return Descent(self.task, self._model(seed), contestant, settings, steps, self.device, ignores_closures)
 
     @torch.no_grad()
-    def _validate(self, model: nn.Module) -> float:
+    def _validate(self, model: nn.Module) -> tuple[float, float | None]:
+        """The mean loss and metric over the examples."""
         model.eval()
-        indices = torch.arange(count(self.task.validation))
-        total = 0.0
-        for part in indices.split(self.task.batch_size):
-            inputs, targets = self._batch(self.task.validation, part)
-            total += self.task.loss(model(inputs), targets).item() * len(part)
-        return total / len(indices)
+        task, loss, metric, examples = self.task, 0.0, 0.0, 0
+        for batch, size in self._batches(task.validation_feed, 0, task.validation_feed.steps_per_epoch):
+            with autocast(task, self.device):
+                arguments = task.arguments(model, batch)
+                loss += task.loss_function(*arguments).item() * size
+                metric += float(task.metric.function(*arguments)) * size if task.metric else 0
+            examples += size
+        return loss / examples, metric / examples if task.metric else None
+
+    def _run_training_batches(self, model: nn.Module) -> None:
+        for batch, _ in self._batches(self.task.train_feed, 0, _BATCHES_FOR_STATISTICS):
+            batch_loss(self.task, model, batch, self.device)
 
     @torch.no_grad()
     def _outputs(self, model: nn.Module) -> list[Any] | None:
         if not self.kept_outputs:
             return None
-        inputs, _ = self._batch(self.task.validation, torch.arange(self.kept_outputs))
-        return list(model(inputs).cpu().double().round(decimals=2).tolist())
+        inputs, _ = self.task.validation_feed.fetch(torch.arange(self.kept_outputs))
+        return list(model(inputs.to(self.device)).cpu().double().round(decimals=2).tolist())
 
-    def _batch(self, examples: Examples, indices: Tensor) -> tuple[Tensor, Tensor]:
-        inputs, targets = fetch(examples, indices)
-        return inputs.to(self.device), targets.to(self.device)
-
-    def _first(self, examples: Examples) -> Tensor:
-        return torch.arange(min(count(examples), self.task.batch_size))
+    def _batches(self, feed: Feed, seed: int, steps: int) -> Iterator[tuple[Any, int]]:
+        return ((moved(batch, self.device), size) for batch, size in feed.batches(seed, steps))
 
     def _hardware(self) -> str:
         if self.device.type == "cuda":
@@ -211,17 +218,6 @@ class Trainer:
 
 def _stateful_parts(model: nn.Module) -> set[object]:
     return {*model.parameters(), *(module for module in model.modules() if any(True for _ in module.buffers(False)))}
-
-
-def _final_weights(optimizer: Stepper) -> AbstractContextManager[None]:
-    """Whoever asks for an average would evaluate it."""
-    if isinstance(optimizer, FusedOptimizer) and optimizer.defaults.get("ema_decay") is not None:
-        return optimizer.averaged_weights()
-    return nullcontext()
-
-
-def _kind(tensor: Tensor) -> str:
-    return f"shape {tuple(tensor.shape)} and {tensor.dtype}"
 
 
 def _finite(loss: float) -> float:

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from nesterov.lab.compare import figures, report
+from nesterov.lab.compare.budget import Budget
 from nesterov.lab.compare.experiment import Experiment
 from nesterov.lab.compare.lineup import parse_lineup
 from nesterov.lab.compare.sources import Sources
@@ -15,7 +16,6 @@ from nesterov.lab.errors import LabError
 from nesterov.lab.output import replacing
 from nesterov.lab.reproduce import mnist, paper
 from nesterov.lab.reproduce.reconstructions import reconstructions
-from nesterov.lab.task import count, fetch
 
 DEFAULT_TRIALS = 7
 _CURVES, _RECONSTRUCTIONS = "figure1.png", "reconstructions.png"
@@ -32,23 +32,23 @@ def run(arguments: argparse.Namespace) -> None:
     images, origin = _images(arguments.data)
     task = paper.autoencoder_task(images, arguments.limit)
     print(
-        f"Data: {origin}. {count(task.train):,} images train and {count(task.validation):,} validate.",
+        f"Data: {origin}. {len(task.train_feed):,} images train and {len(task.validation_feed):,} validate.",
         flush=True,
     )
 
-    shown = min(_DIGITS_SHOWN, count(task.validation))
-    trainer = Trainer(task, arguments.epochs, device, kept_outputs=shown)
+    shown = min(_DIGITS_SHOWN, len(task.validation_feed))
+    trainer = Trainer(task, Budget(arguments.epochs), device, kept_outputs=shown)
     trials = (arguments.trials or DEFAULT_TRIALS) if arguments.tune else 0
     experiment = Experiment("autoencoder", lambda: Sources(paper.REVISION), trainer, lineup, trials, arguments.seeds)
     out = arguments.out
     standings = experiment.conduct(out, (*report.FILES, _CURVES, _RECONSTRUCTIONS), arguments.storage)
 
-    originals, _ = fetch(task.validation, torch.arange(shown))
+    originals, _ = task.validation_feed.fetch(torch.arange(shown))
     with replacing(out / _CURVES) as draft:
         figures.loss_curves(standings).savefig(draft, dpi=140)
     with replacing(out / _RECONSTRUCTIONS) as draft:
         reconstructions(originals.numpy(), standings).savefig(draft, dpi=110, bbox_inches="tight")
-    report.Report(experiment, standings).publish(out)
+    report.EqualBudgetReport(experiment, standings).publish(out)
 
 
 def _images(data: str | None) -> tuple[mnist.Images, str]:

@@ -1,0 +1,50 @@
+"""Puts a model in the state in which its optimizer's user would evaluate it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from nesterov.torch import FusedOptimizer
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+def set_mode(optimizer: object, mode: str) -> bool:
+    """Call `train()` or `eval()`, and say whether the optimizer has it."""
+    if callable(switch := getattr(optimizer, mode, None)):
+        switch()
+    return callable(switch)
+
+
+@contextmanager
+def final_weights(model: nn.Module, optimizer: object, run_training_batches: Callable[[], None]) -> Iterator[None]:
+    if isinstance(optimizer, FusedOptimizer) and optimizer.defaults.get("ema_decay") is not None:
+        with optimizer.averaged_weights():
+            yield
+    elif set_mode(optimizer, "eval"):
+        with _fresh_statistics(model, run_training_batches):
+            yield
+        set_mode(optimizer, "train")
+    else:
+        yield
+
+
+@contextmanager
+def _fresh_statistics(model: nn.Module, run_training_batches: Callable[[], None]) -> Iterator[None]:
+    """Batch norm's statistics belong to the weights that `eval()` has just replaced."""
+    model.train()
+    norms = [each for each in model.modules() if isinstance(each, _BATCH_NORMS) and each.training]
+    saved = [(norm.momentum, {name: each.clone() for name, each in norm.state_dict().items()}) for norm in norms]
+    for norm in norms:
+        norm.reset_running_stats()
+        norm.momentum = None
+    if norms:
+        with torch.no_grad():
+            run_training_batches()
+    yield
+    for norm, (momentum, state) in zip(norms, saved, strict=True):
+        norm.momentum = momentum
+        for name, buffer in norm.named_buffers():
+            buffer.copy_(state[name])

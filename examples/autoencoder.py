@@ -17,4 +17,4 @@ VALIDATION_IMAGES = 2500
 papers_task = paper.autoencoder_task(mnist.read(fetch(URL, SHA256, "mnist-train-images-idx3-ubyte")))
 validation = tuple(images[:VALIDATION_IMAGES] for images in papers_task.validation)
 
-task = replace(papers_task, validation=validation, steps=2000, warmup=0.05, decay="linear")
+task = replace(papers_task, validation=validation, steps=1200, warmup=0.05, decay="linear")

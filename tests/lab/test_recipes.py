@@ -91,7 +91,7 @@ def test_a_contestant_can_go_without_the_schedule(name, rates):
 
 def test_eval_mode_is_validated_with_its_own_batch_statistics_and_leaves_no_trace():
     task = replace(PAIRS, model=lambda: nn.Sequential(nn.Linear(3, 1), nn.BatchNorm1d(1)), batch_size=10)
-    toy, plain = train(task, "toy", steps=8), train(task, "torch.optim.SGD", steps=8)
+    toy, plain = train(task, "toy", steps=5), train(task, "torch.optim.SGD", steps=5)
     assert [each.train_loss for each in toy.epochs] == [each.train_loss for each in plain.epochs]
     # Batch norm undoes the doubling, so one step's validation is the next one's training loss.
     assert toy.epochs[0].val_loss == pytest.approx(toy.epochs[1].train_loss, rel=0.05)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 DEFAULT_EPOCHS = 5
-_POINTS_ON_A_CURVE = 8
+_POINTS_ON_A_CURVE = 5
 
 
 @dataclass(frozen=True)

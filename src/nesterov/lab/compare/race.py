@@ -38,8 +38,10 @@ class Race:
         for seed, theirs in self.baseline.finals.items():
             # Without a scout, the first seed has further to go.
             stride = 1 if trials or finals else _NEAR
-            rung = self._least_rung(seed, settings, theirs.score, rung, stride)
-            finals[seed] = self._run(rung, seed, settings)
+            least = self._least_rung(seed, settings, theirs.score, rung, stride)
+            finals[seed] = self._run(least, seed, settings)
+            if finals[seed].score <= theirs.score:
+                rung = least
         return replace(self.record, trials=trials, finals=finals)
 
     def _scout(self) -> tuple[int, Settings]:
@@ -48,10 +50,16 @@ class Race:
         theirs = self.baseline.trials.values()
         target = best_of(theirs).score if theirs else self.baseline.finals[TUNING_SEED + 1].score
 
+        scores = {_TUNING_RUNG: best.score}
+
         def score(rung: int) -> float:
-            return (best if rung == _TUNING_RUNG else self._run(rung, TUNING_SEED, best.settings)).score
+            if rung not in scores:
+                scores[rung] = self._run(rung, TUNING_SEED, best.settings).score
+            return scores[rung]
 
         rung = _crossing(score, target, *_bracket(score, target, _TUNING_RUNG, _NEAR))
+        if min(scores.values()) > target:  # Where longer runs overfit, the best chance is not at the top.
+            rung = min(scores, key=score)
         contestant = self.tuning.contestant
         if abs(rung - _TUNING_RUNG) <= _NEAR or not contestant.searches_rate:
             return rung, best.settings

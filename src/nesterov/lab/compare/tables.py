@@ -20,9 +20,9 @@ _ANY_WIDTH = 10_000
 
 
 def wrapped(label: str) -> str:
-    """Lines end only after a comma or the opening parenthesis, and so never inside a number."""
+    """Lines end only before an option, and so never inside a number."""
     lines = [""]
-    for piece in re.split(r"(?<=, )|(?<=\w\()", label):
+    for piece in re.split(r"(?<=, )(?=[\w\[\]]+=)|(?<=\w\()", label):
         if lines[-1] and len(lines[-1] + piece.rstrip()) > _LABEL_WIDTH:
             lines.append(" ")
         lines[-1] += piece

@@ -236,7 +236,25 @@ def returns_nothing(xp, weight, grad, state, t):  # here
     state.m = grad
 
 
+def changes_an_alias(xp, weight, grad, state, t):
+    m = state.m
+    m += grad  # here
+    return m
+
+
+def changes_the_weight(xp, weight, grad, state, t):
+    weight -= grad  # here
+    return 0
+
+
+def sums_rows(xp, weight, grad, state, t):
+    return xp.mean(grad, axis=0)  # here
+
+
 MISTAKES = {
+    changes_an_alias: "only a copy of m; assign the result to state.m",
+    changes_the_weight: "return the amount to subtract",
+    sums_rows: "the whole tensor; .* xp.apply",
     branches: "Use xp.where",
     branches_on_a_number: "a bool, a string or None",
     misspells: "no 'mm'; @rule declares m, s",

@@ -28,7 +28,7 @@ def standing(label, losses, trials=()):
         ({"A": [2, 2.1, 2.2], "B": [1, 1.2, 1.1]}, "B wins, with validation loss 1.1 against 2.1 for A"),
         ({"A": [1, 3, 2], "B": [2, 1, 2], "C": [9, 9, 9]}, "No clear difference between B and A."),
         ({"A": [1, 5, 9], "B": [1.1, 5.1, 9.11]}, "A wins"),
-        ({"A": [1, 1], "B": [1, 1]}, "No clear difference"),
+        ({"A": [1, 1], "B": [1, 1]}, "A and B have the same mean validation loss"),
         ({"A": [1], "B": [9]}, "one seed cannot rule out chance"),
         ({"A": [0.1, INF], "B": [5, 6]}, "B wins: every other optimizer diverged"),
         ({"A": [1, INF], "B": [INF, INF]}, "No winner"),

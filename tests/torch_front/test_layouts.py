@@ -386,3 +386,19 @@ def test_parameters_may_share_one_gradient(backend):
         return optimizer
 
     assert_matches(run(Adam, backend.device), run(torch.optim.Adam, "cpu"))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_first_step_of_a_late_expert_is_not_dampened(seed):
+    def run(kind):
+        draw, params = random.Random(seed), weights([(3,)] * 9)
+        optimizer = kind(params, lr=0.1, momentum=0.9, dampening=0.5)
+        for step in range(25):
+            optimizer.zero_grad()
+            set_gradients(draw.sample(params, draw.randint(1, 2)), step)
+            optimizer.step()
+            if step % 7 == 6:
+                optimizer.state.pop(draw.choice(params), None)
+        return optimizer
+
+    assert_matches(run(SGD), run(torch.optim.SGD))

@@ -69,20 +69,25 @@ class Namespace:
         x = x if min is None else values.maximum(x, min)
         return x if max is None else values.minimum(x, max)
 
-    def sum(self, x: Array) -> Array:
-        """Over the whole tensor, shards included. So are `max`, `min` and `mean`."""
-        return self._reduced("sum", x)
+    def size(self, x: Array) -> Array:
+        """Of the whole tensor, shards included. So are `sum`, `max`, `min` and `mean`."""
+        return Value.of(SIZE) if values.numeric(x).node.varies else 1
 
-    def max(self, x: Array) -> Array:
-        return self._reduced("max", x)
+    def sum(self, x: Array, axis: None = None) -> Array:
+        return self._reduced("sum", x, axis)
 
-    def min(self, x: Array) -> Array:
-        return -self.max(-values.numeric(x))
+    def max(self, x: Array, axis: None = None) -> Array:
+        return self._reduced("max", x, axis)
 
-    def mean(self, x: Array) -> Array:
-        return self.sum(x) / Value.of(SIZE) if values.numeric(x).node.varies else values.numeric(x)
+    def min(self, x: Array, axis: None = None) -> Array:
+        return -self.max(-values.numeric(x), axis)
 
-    def _reduced(self, op: str, x: Array) -> Array:
+    def mean(self, x: Array, axis: None = None) -> Array:
+        return self.sum(x, axis) / self.size(x)
+
+    def _reduced(self, op: str, x: Array, axis: None) -> Array:
+        if axis is not None:
+            raise TypeError("a reduction covers the whole tensor; for rows or columns, use xp.apply")
         x = values.numeric(x)
         return Value(node(op, (x.node,), "float64", Scope.SCALAR)) if x.node.varies else x
 

@@ -1,10 +1,11 @@
 """Calls a rule on placeholders, and records what it computes."""
 
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache
+from functools import cache, partialmethod
+from operator import add, mul, sub, truediv
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -98,6 +99,27 @@ Reader = Callable[[str, Declaration], Value]
 """Gives the stored value of a piece of state: a moment in the weight's dtype, and a scalar in its own."""
 
 
+class _StoredValue(Value):
+    """The weight or a moment. In torch and NumPy `+=` would change it, so here that must not pass unnoticed."""
+
+    __slots__ = ("_notice",)
+
+    def __init__(self, recorded: Node, notice: Callable[[], None]) -> None:
+        self.node, self._notice = recorded, notice
+
+    def _in_place(self, operate: Callable[[Any, Any], Value], other: Any) -> Any:
+        self._notice()
+        return _StoredValue(operate(self, other).node, self._notice)
+
+    __iadd__, __isub__ = partialmethod(_in_place, add), partialmethod(_in_place, sub)
+    __imul__, __itruediv__ = partialmethod(_in_place, mul), partialmethod(_in_place, truediv)
+    __ipow__ = partialmethod(_in_place, pow)
+
+
+def _refuse_to_change_the_weight() -> None:
+    raise TypeError("a rule cannot change the weight in place; return the amount to subtract from it")
+
+
 class _State:
     """The `state` that a rule is handed."""
 
@@ -106,9 +128,10 @@ class _State:
     _read: Reader
     _assigned: dict[str, Value]
     _touched: dict[str, Declaration]
+    _unstored: dict[str, traceback.StackSummary]  # where a moment was changed in place, and not assigned since
 
     def __init__(self, formula: Formula, weight: Value, read: Reader) -> None:
-        vars(self).update(_formula=formula, _weight=weight, _read=read, _assigned={}, _touched={})
+        vars(self).update(_formula=formula, _weight=weight, _read=read, _assigned={}, _touched={}, _unstored={})
 
     def _declared(self, name: str) -> Declaration:
         rule = self._formula.rule
@@ -120,12 +143,15 @@ class _State:
     def __getattr__(self, name: str) -> Array:
         declaration = self._declared(name)
         value = self._assigned[name] if name in self._assigned else self._read(name, declaration)
-        return value if isinstance(declaration, Moment) else astype(value, "float64")
+        if not isinstance(declaration, Moment):
+            return astype(value, "float64")
+        return _StoredValue(value.node, lambda: self._unstored.update({name: traceback.extract_stack()}))
 
     def __setattr__(self, name: str, value: Array) -> None:
         declaration = self._declared(name)
         if isinstance(declaration, Moment):
-            self._assigned[name] = spread(value, self._weight)
+            self._assigned[name] = Value(spread(value, self._weight).node)
+            self._unstored.pop(name, None)
         elif numeric(value).node.varies:
             raise TypeError(f"{name} is a Scalar, but this has a value for each element; use xp.sum, or a Moment")
         else:
@@ -145,7 +171,8 @@ def trace(
     """`number` gives the value of each setting."""
     rule, calls = formula.rule, dict[Operand, tuple[str, int]]()
     # An infinite weight, such as a masked logit, shows as 0. Decay then leaves it as it is, and not as NaN.
-    state, seen = _State(formula, weight, read), Value(node("finite", (weight.node,), weight.dtype))
+    seen = _StoredValue(node("finite", (weight.node,), weight.dtype), _refuse_to_change_the_weight)
+    state = _State(formula, weight, read)
 
     def argument(name: str, option: Any) -> Any:
         numbers = tuple(number(setting(label)) for label in _labels(name, option))
@@ -159,16 +186,19 @@ def trace(
         if not isinstance(change, Value | int | float):
             raise TypeError(f"a rule returns the amount to subtract from the weight, not {type(change).__name__}")
     except Exception as error:
-        raise RuleError(_pointed(error, rule)) from error
+        raise RuleError(_pointed(str(error), rule, traceback.extract_tb(error.__traceback__))) from error
+    for name, frames in state._unstored.items():
+        raise RuleError(
+            _pointed(f"this changes only a copy of {name}; assign the result to state.{name}", rule, frames)
+        )
     return Update(spread(change, weight), state._assigned, state._touched, calls)
 
 
-def _pointed(error: Exception, rule: Rule) -> str:
+def _pointed(message: str, rule: Rule, stack: Sequence[traceback.FrameSummary] = ()) -> str:
     """The message, with the last line of the user's that led to it."""
     code, ours = rule.code, Path(__file__).parent
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename).parent != ours]
+    frames = [frame for frame in stack if Path(frame.filename).parent != ours]
     frames = [frame for frame in frames if frame.filename == code.co_filename] or frames
-    message = str(error)
     if "Value" in message:  # Python's or a library's own complaint about a placeholder
         message += ". Inside a rule, use operators and the functions of xp"
     if not frames:
@@ -207,7 +237,7 @@ def outline(formula: Formula) -> Outline:
     nodes = in_order(update.roots())
     applied = [each.detail for each in nodes if each.op == "apply"]
     if len(applied) > 1:
-        raise RuleError(_pointed(TypeError("a rule may call xp.apply only once"), formula.rule))
+        raise RuleError(_pointed("a rule may call xp.apply only once", formula.rule))
     return Outline(
         {name: update.touched[name] for name in formula.rule.state if name in update.touched},
         STEP in operands_of(update.roots()) or bool(update.calls),

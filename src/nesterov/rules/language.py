@@ -26,7 +26,7 @@ class Moment:
     Args:
         signed: False promises that it is never negative, which gives 8-bit storage one more bit.
         min_bits: 16 or 32 if narrower storage would bias the rule, and not just add noise.
-        start: Its first value: a number, or "weight" for a copy of the weight.
+        start: Its first value: a number, or "weight" for a copy of the weight, which always has 32 bits or more.
         slow: True if it moves by less than a narrow format's step, so that only stochastic rounding can store it there.
     """
 
@@ -40,6 +40,8 @@ class Moment:
             raise ValueError(f"min_bits must be 8, 16 or 32, not {self.min_bits!r}")
         if self.start != "weight" and not isinstance(self.start, int | float):
             raise ValueError(f"a moment starts from a number or from 'weight', not from {self.start!r}")
+        if self.start == "weight":  # a step is far smaller than a narrow copy's error
+            object.__setattr__(self, "min_bits", 32)
         if not self.signed and (self.start == "weight" or self.start < 0):
             raise ValueError(f"a moment that is never negative cannot start from {self.start!r}")
 

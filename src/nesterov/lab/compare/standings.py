@@ -92,6 +92,8 @@ def verdict(standings: list[Standing], criterion: Criterion) -> str:
         return f"{best.label} ran alone, so there is nothing to compare."
     if others[0].divergences:
         return f"{best.label} wins: every other optimizer diverged on at least one seed."
+    if tied := [other.label for other in others if math.isclose(other.score, best.score, rel_tol=1e-6)]:
+        return f"No winner: {_listed([best.label, *tied])} have the same mean {criterion.name}."
     if len(best.runs) == 1:
         return f"{best.label} has the best {criterion.name}, but one seed cannot rule out chance. Try --seeds 3."
     if close := [other.label for other in others if not clearly_beats(best, other)]:

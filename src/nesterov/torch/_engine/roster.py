@@ -36,7 +36,7 @@ class Roster:
         self.members: dict[int, Member] = {}
         """As each was last found, by position."""
         self._forms: dict[Any, Form] = {}
-        self._usual: dict[Any, tuple[Any, Wanted, Form]] = {}  # by recipe, shape and dtype
+        self._usual: dict[Any, tuple[Any, Wanted, Form]] = {}  # by recipe, shape, dtype and lack of state
 
     def recipe(self, position: int) -> Recipe:
         return self.recipes[self.groups[position]]
@@ -65,7 +65,7 @@ class Roster:
         for position, wanted in changed.items():
             self._complete(position, state, wanted)
         for position, wanted in changed.items():  # a parameter listed twice has only now reached its final state
-            self._look_at(position, grads[position], state.get(params[position], {}), wanted)
+            self._look_at(position, grads[position], state.get(params[position], {}), wanted, position in unstarted)
 
         entries, listings = [], Counter[int]()
         for position, grad in grads.items():
@@ -77,7 +77,7 @@ class Roster:
             listings[id(param)] += 1
         return entries
 
-    def _look_at(self, position: int, grad: Tensor | None, held: Held, wanted: Wanted) -> None:
+    def _look_at(self, position: int, grad: Tensor | None, held: Held, wanted: Wanted, is_new: bool) -> None:
         param, recipe = self.params[position], self.recipe(position)
         key = recipe, param.shape, param.dtype, *wanted
         known = None if is_sharded(param) else self._forms.get(key)
@@ -86,16 +86,17 @@ class Roster:
             member = form.located(param, grad, held)
         self.members[position], form = member, member.form
         if grad is not None and form.has_grad and not (form.obstacle or is_sharded(param)):
-            self._usual[key[:3]] = guard_of([param, grad], True), wanted, form
+            self._usual[*key[:3], is_new] = guard_of([param, grad], True), wanted, form
 
     def admit(self, positions: list[int], state: State, grads: list[Any]) -> bool:
         """Take in parameters that are just like ones that were checked before. False means that some are not."""
         admitted = []
         for position in positions:
             param, grad, recipe = self.params[position], grads[position], self.recipe(position)
-            if not (usual := self._usual.get((recipe, param.shape, param.dtype))):
+            held = state.get(param)
+            if not (usual := self._usual.get((recipe, param.shape, param.dtype, not held))):
                 return False
-            (is_like, wanted, form), held = usual, state.get(param)
+            is_like, wanted, form = usual
             if not (is_like(param, grad) and is_backed(param, form.spans[0])):
                 return False
             if held and (held.keys() != wanted.keys() or not _is_whole(form, param, grad, held)):

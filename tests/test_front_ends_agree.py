@@ -13,10 +13,10 @@ import pytest
 import torch
 from keras_front.driver import from_case as keras_from_case
 from keras_front.driver import run_keras
-from numpy_front.problem import GRADIENTS, RATES, THETA, assert_same_path, portable, run_numpy
+from numpy_front.problem import GRADIENTS, RATES, THETA, assert_same_path, maker, portable, run_numpy
 from optax_front.driver import from_case as optax_from_case
 from optax_front.driver import rate, run_optax
-from table import CASES, over
+from table import CASES, Case, over
 from timm_optim import timm_module
 
 import nesterov.numpy
@@ -43,13 +43,13 @@ def run_torch(make, rates=RATES):
     return np.array(path)
 
 
-@over(CASES)
+@over([*CASES, Case("ScheduleFreeAdamW", {"look_ahead": 0.5})])
 def test_one_recipe_gives_one_path(case):
     case = portable(case, "amsgrad")  # which optax keeps in another optimizer
     expected = run_torch(case.ours)
     # torch rounds its momentum product to float32.
     tolerance = 1e-7 if case.name.startswith("NAdam") and case.options["variant"] == "torch" else 1e-12
-    assert_same_path(run_numpy(lambda w: getattr(nesterov.numpy, case.name)(w, **case.options)), expected, tolerance)
+    assert_same_path(run_numpy(maker(case)), expected, tolerance)
     assert_same_path(run_optax(optax_from_case(case)), expected, tolerance)
     assert_same_path(run_keras(keras_from_case(case)), expected, 2e-5)
 

@@ -56,8 +56,10 @@ def one_step(rule, weight, grad, **keywords):
 
 def from_case(case):
     """The case must be `portable`."""
-    names = {"eps": "epsilon", "alpha": "rho"}
+    names = {"eps": "epsilon", "lr": "learning_rate"} | ({"alpha": "rho"} if case.name == "RMSprop" else {})
     options = {names.get(key, key): value for key, value in case.options.items() if key != "decoupled_weight_decay"}
-    if "betas" in options:
-        options["beta_1"], options["beta_2"] = options.pop("betas")
-    return getattr(nesterov.keras, case.name.replace("NAdamW", "NAdam").replace("NAdam", "Nadam"))(**options)
+    options.update(zip(("beta_1", "beta_2", "beta_3"), options.pop("betas", ()), strict=False))
+    optimizer = getattr(nesterov.keras, case.name.replace("NAdamW", "NAdam").replace("NAdam", "Nadam"))(**options)
+    if case.is_schedule_free:
+        optimizer.train()
+    return optimizer

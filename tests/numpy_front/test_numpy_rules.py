@@ -5,17 +5,13 @@ import sys
 import numpy as np
 import pytest
 import torch
-from numpy_front.problem import GRADIENTS, RATES, THETA, assert_same_path, run_numpy
+from numpy_front.problem import GRADIENTS, RATES, THETA, assert_same_path, maker, run_numpy
 from table import CASES, EACH_CLASS, RISING, over
 from transcription import trajectory
 
 import nesterov.numpy
 import nesterov.torch
 from nesterov.numpy import NAG, SGD, Adam, NAdam, RMSprop
-
-
-def maker(case):
-    return lambda params: getattr(nesterov.numpy, case.name)(params, **case.options)
 
 
 @over(CASES)
@@ -31,7 +27,7 @@ def test_float32_follows_the_transcription(case):
 @over(EACH_CLASS)
 def test_has_the_defaults_of_the_torch_class(case):
     ours, theirs = (inspect.signature(getattr(m, case.name)).parameters for m in (nesterov.numpy, nesterov.torch))
-    shared = ours.keys() - {"variant", "momentum_schedule"}
+    shared = ours.keys() - {"variant", "momentum_schedule", "cautious_decay", "look_ahead", "look_ahead_decay"}
     assert {name: ours[name].default for name in shared} == {name: theirs[name].default for name in shared}
 
 

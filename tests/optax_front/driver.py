@@ -44,11 +44,13 @@ def one_step(rule, weight, grad, **keywords):
 def from_case(case, learning_rate=rate):
     """The case must be `portable`, and have no `amsgrad`."""
     options = dict(case.options)
-    if "betas" in options:
-        options["b1"], options["b2"] = options.pop("betas")
-    if "alpha" in options:
+    options.pop("lr", None)
+    options.update(zip(("b1", "b2", "b3"), options.pop("betas", ()), strict=False))
+    if case.name == "ScheduleFreeSGD":
+        options["b1"] = options.pop("momentum", 0.9)
+    if case.name == "RMSprop":
         options["decay"] = options.pop("alpha")
-    name = case.name.lower()
+    name = case.name.lower().replace("schedulefree", "schedule_free_")
     if options.pop("decoupled_weight_decay", False):
         name += "w"
     return getattr(nesterov.optax, name)(learning_rate, **options)

@@ -48,7 +48,8 @@ def test_the_rate_has_two_names_and_a_default():
     for transform in (Lion(0.1), Lion(lr=0.1), optax.inject_hyperparams(Lion)(lr=0.1)):
         assert_same_path(final(transform), expected, 1e-6)
     assert_same_path(final(Lion()), by_numpy(lion), 1e-6)
-    assert [*inspect.signature(Lion).parameters] == ["learning_rate", "lr", "b1", "b2", "weight_decay"]
+    own = ["learning_rate", "lr", "b1", "b2", "weight_decay"]
+    assert [*inspect.signature(Lion).parameters] == [*own, "look_ahead", "look_ahead_decay"]
 
 
 def test_vmap_and_grad_reach_hyperparameters():

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from lion import lion
+from numpy_front.problem import maker
 from runs import assert_identical, params_of, set_gradients, snapshot, train, weights
 from table import CASES, EACH_CLASS, MODES, STOCK, over
 from torch.testing import assert_close
@@ -57,7 +58,7 @@ def test_so_does_one_under_a_users_rule_and_under_muon(backend):
 @over(CASES)
 def test_so_does_one_in_numpy(case):
     weight = np.array([0, 1, -math.inf])
-    optimizer = getattr(nesterov.numpy, case.name)(weight, **case.options)
+    optimizer = maker(case)(weight)
     for _ in range(2):
         optimizer.step([-0.7, 0.7, 0])
     assert weight[2] == -math.inf

@@ -11,7 +11,23 @@ with requiring("keras"):
         raise ImportError(f"Keras needs {error.name}; install it, or name another back end in KERAS_BACKEND") from error
 
 from ._adam import Adam, Adamax, AdamW, Nadam, Nadamax
+from ._ademamix import AdEMAMix
 from ._from_rule import from_rule
+from ._modes import ScheduleFreeModes
 from ._momentum import SGD, RMSprop
+from ._schedule_free import ScheduleFreeAdamW, ScheduleFreeSGD
 
-__all__ = ["SGD", "Adam", "AdamW", "Adamax", "Nadam", "Nadamax", "RMSprop", "from_rule"]
+__all__ = [
+    "SGD",
+    "AdEMAMix",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Nadam",
+    "Nadamax",
+    "RMSprop",
+    "ScheduleFreeAdamW",
+    "ScheduleFreeModes",
+    "ScheduleFreeSGD",
+    "from_rule",
+]

@@ -52,6 +52,17 @@ def tensor(x: Any, dtype: str) -> Any:
     return keras.ops.convert_to_tensor(value_of(x), dtype, sparse=False)
 
 
+def only_if(condition: Any, act: Callable[[], None], written: Sequence[Any]) -> None:
+    """Within a compiled step, let `act` change the `written` variables only if a tensor is true."""
+    if NAME == "tensorflow":
+        keras.ops.cond(condition, act, lambda: None)
+        return
+    before = [variable.value for variable in written]
+    act()  # JAX allows no assignment inside a conditional
+    for variable, old in zip(written, before, strict=True):
+        variable.assign(LIBRARY.operations["where"](condition, variable.value, old))
+
+
 def working_dtype(dtype: Any) -> str:
     return "float64" if keras.backend.standardize_dtype(dtype) == "float64" else "float32"
 

@@ -12,7 +12,7 @@ from nesterov._renames import Renames
 from nesterov.rules import Rule
 
 from ._compiled import CompiledSteps
-from ._settings import DECAY, Settings, restored, saved
+from ._settings import DECAY, Settings, added_arguments, restored, saved
 from ._state import State
 
 
@@ -39,10 +39,11 @@ class ConfiguredOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
 
     def __init__(self, learning_rate: Any, arguments: Mapping[str, Any], **common: Any) -> None:
         """`arguments` are the settings that reach the rule, `weight_decay` among them."""
+        added = {name: common.pop(name, default) for name, default in added_arguments(self._rule).items()}
         super().__init__(learning_rate=learning_rate, **common)
         self._compiled = CompiledSteps()
         self._check_rate(learning_rate)
-        self._settings = self._checked(arguments)
+        self._settings = self._checked({**added, **arguments})
         for name, value in self._settings.arguments.items():
             setattr(self, name, value)
         self._is_constructed = True
@@ -54,7 +55,8 @@ class ConfiguredOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         # A list could be changed in place, where nothing would notice.
         arguments = {name: tuple(value) if isinstance(value, list) else value for name, value in arguments.items()}
         rule, keywords = self._rule, self._keywords(arguments)
-        own = {name: value for name, value in keywords.items() if name != DECAY}
+        others = {DECAY, *added_arguments(rule).keys() - rule.keywords.keys()}
+        own = {name: value for name, value in keywords.items() if name not in others}
         if "lr" in rule.keywords:
             own["lr"] = 1.0 if self._follows_keras else keras.ops.ones(())  # an array's range is not checked
         if DECAY in rule.keywords:
@@ -114,6 +116,9 @@ class ConfiguredOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         config = {**super().get_config(), **{name: saved(value) for name, value in self._settings.arguments.items()}}
         if "lr" not in self._rule.keywords:
             del config["learning_rate"]
+        for name, default in added_arguments(self._rule).items():
+            if config[name] is default:  # a config that does not use them loads wherever they are unknown
+                del config[name]
         return config
 
     @classmethod

@@ -12,7 +12,7 @@ from nesterov.rules import Rule
 
 from ._configured import common_arguments
 from ._optimizer import RuleOptimizer
-from ._settings import DECAY
+from ._settings import DECAY, added_arguments
 
 
 class OptimizerFromRule(RuleOptimizer):
@@ -41,6 +41,7 @@ def _signature(rule: Rule) -> inspect.Signature:
     common = {
         name: default for name, default in common_arguments().items() if name != DECAY or DECAY not in rule.keywords
     }
+    common |= {name: default for name, default in added_arguments(rule).items() if name not in rule.keywords}
     first, *others = signature_of(rule, ["self"], common).parameters.values()
     rate = [each.replace(name="learning_rate", kind=first.kind) for each in others if each.name == "lr"]
     return inspect.Signature([first, *rate, *(each for each in others if each.name != "lr")])
@@ -48,7 +49,7 @@ def _signature(rule: Rule) -> inspect.Signature:
 
 @cache
 def from_rule(rule: Rule) -> type[Any]:
-    """An optimizer class with the rule's keywords, and those that all of Keras's have. `lr` is `learning_rate`.
+    """An optimizer class with the rule's keywords, and those that all optimizers here have. `lr` is `learning_rate`.
 
     Examples:
         >>> from nesterov.rules import rule

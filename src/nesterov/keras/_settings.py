@@ -7,13 +7,22 @@ from functools import cache
 from typing import Any
 
 import keras
+import numpy as np
 
 from nesterov.kernels.hosted import shared_scalars
 from nesterov.kernels.tracing import called, outline, setting, split
-from nesterov.rules import Array, Rule
+from nesterov.rules import Array, Rule, look_ahead
+from nesterov.rules.parts import Decay
 from nesterov.schedules import Schedule
 
 DECAY = "weight_decay"
+CAUTIOUS = "cautious_decay"
+
+
+def added_arguments(rule: Rule) -> dict[str, Any]:
+    """The arguments that every optimizer here has beyond Keras's, and their defaults, unless the rule has others."""
+    has_another = CAUTIOUS in rule.keywords and rule.keywords[CAUTIOUS].default is not False
+    return {**({} if has_another else {CAUTIOUS: False}), **look_ahead.offered_for(rule)}
 
 
 class Settings:
@@ -26,7 +35,11 @@ class Settings:
         self.arguments, self._keywords = arguments, keywords
         outline(split(rule, self._with_rate(1.0) | self._without_decay(rule))[0])  # mistakes show in the user's lines
         self.decays = not _is_off(keywords[DECAY])
-        self.rule = rule if DECAY in rule.keywords or not self.decays else _with_keras_decay(rule)
+        is_cautious = CAUTIOUS not in rule.keywords and _asks_for_caution(rule, keywords[CAUTIOUS])
+        decayed = rule if DECAY in rule.keywords or not self.decays else _with_keras_decay(rule, is_cautious)
+        self.rule, self._keywords = look_ahead.as_asked(decayed, keywords)
+        for name in look_ahead.offered_for(rule).keys() & self._keywords.keys():
+            self.rule.keywords[name].check(keywords[name])
         self.formula, _, self.functions = split(self.rule, self.keywords(1.0, decays=True))
         self.needs = outline(self.formula)
         self.shared = shared_scalars(self.formula, (setting(DECAY),))
@@ -49,13 +62,25 @@ def _is_off(number: Any) -> bool:
     return number is None or (isinstance(number, int | float) and number == 0)
 
 
+def _asks_for_caution(rule: Rule, cautious: Any) -> bool:
+    """For a rule that has no such keyword."""
+    if not isinstance(cautious, int | np.bool_):
+        raise TypeError(f"{CAUTIOUS} must be True or False, not {cautious!r}")
+    if cautious and DECAY in rule.keywords:
+        raise ValueError(f"{rule.__name__} applies {DECAY} itself, so {CAUTIOUS} must be one of its keywords too")
+    return bool(cautious)
+
+
 @cache
-def _with_keras_decay(rule: Rule) -> Rule:
+def _with_keras_decay(rule: Rule, is_cautious: bool) -> Rule:
     """Keras shrinks the weight before the step. Inside the rule, that saves a pass and spares infinite weights."""
 
     def decayed(xp: Any, weight: Array, grad: Array, state: Any, t: Array, *, weight_decay: Any, **own: Any) -> Array:
         if weight_decay is None:
             return rule.function(xp, weight, grad, state, t, **own)
+        if is_cautious:  # the step decides, so it comes first
+            step = rule.function(xp, weight, grad, state, t, **own)
+            return Decay(xp, weight, weight_decay, decoupled=True, cautious=True).in_step(step, own.get("lr", 1))
         lost = own.get("lr", 1) * weight_decay * weight
         return lost + rule.function(xp, weight - lost, grad, state, t, **own)
 

@@ -3,6 +3,7 @@
 import numpy as np  # noqa: F401  (the examples use it)
 
 from nesterov.rules.adaptive import adam, adamax
+from nesterov.rules.ademamix import ademamix
 from nesterov.rules.rmsprop import rmsprop
 from nesterov.schedules import TORCH_DECAY
 
@@ -40,10 +41,14 @@ class Adam(Optimizer):
         decoupled_weight_decay: bool = False,
         variant: str = "torch",
         momentum_schedule: MomentumSchedule = None,
+        cautious_decay: bool = False,
+        look_ahead: float | None = None,
+        look_ahead_decay: float | None = None,
     ) -> None:
         super().__init__(
             params, maximize, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad,
             decoupled_weight_decay=decoupled_weight_decay, variant=variant, momentum_schedule=momentum_schedule,
+            cautious_decay=cautious_decay, look_ahead=look_ahead, look_ahead_decay=look_ahead_decay,
         )  # fmt: skip
 
 
@@ -71,10 +76,14 @@ class AdamW(Adam):
         maximize: bool = False,
         variant: str = "torch",
         momentum_schedule: MomentumSchedule = None,
+        cautious_decay: bool = False,
+        look_ahead: float | None = None,
+        look_ahead_decay: float | None = None,
     ) -> None:
         super().__init__(
             params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True,
-            variant=variant, momentum_schedule=momentum_schedule,
+            variant=variant, momentum_schedule=momentum_schedule, cautious_decay=cautious_decay, look_ahead=look_ahead,
+            look_ahead_decay=look_ahead_decay,
         )  # fmt: skip
 
 
@@ -105,10 +114,12 @@ class Adamax(Optimizer):
         maximize: bool = False,
         variant: str = "torch",
         momentum_schedule: MomentumSchedule = None,
+        look_ahead: float | None = None,
+        look_ahead_decay: float | None = None,
     ) -> None:
         super().__init__(
             params, maximize, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, variant=variant,
-            momentum_schedule=momentum_schedule,
+            momentum_schedule=momentum_schedule, look_ahead=look_ahead, look_ahead_decay=look_ahead_decay,
         )  # fmt: skip
 
 
@@ -143,11 +154,15 @@ class NAdam(Optimizer):
         maximize: bool = False,
         variant: str = "torch",
         momentum_schedule: MomentumSchedule = None,
+        cautious_decay: bool = False,
+        look_ahead: float | None = None,
+        look_ahead_decay: float | None = None,
     ) -> None:
         super().__init__(
             params, maximize, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, momentum_decay=momentum_decay,
             decoupled_weight_decay=decoupled_weight_decay, nesterov=True, variant=variant,
-            momentum_schedule=momentum_schedule,
+            momentum_schedule=momentum_schedule, cautious_decay=cautious_decay, look_ahead=look_ahead,
+            look_ahead_decay=look_ahead_decay,
         )  # fmt: skip
 
 
@@ -174,10 +189,14 @@ class NAdamW(NAdam):
         maximize: bool = False,
         variant: str = "algoperf",
         momentum_schedule: MomentumSchedule = None,
+        cautious_decay: bool = False,
+        look_ahead: float | None = None,
+        look_ahead_decay: float | None = None,
     ) -> None:
         super().__init__(
             params, lr, betas, eps, weight_decay, decoupled_weight_decay=True, maximize=maximize, variant=variant,
-            momentum_schedule=momentum_schedule,
+            momentum_schedule=momentum_schedule, cautious_decay=cautious_decay, look_ahead=look_ahead,
+            look_ahead_decay=look_ahead_decay,
         )  # fmt: skip
 
 
@@ -194,6 +213,47 @@ class NAdamax(NAdam):
     """
 
     _rule = adamax
+
+
+class AdEMAMix(Optimizer):
+    """AdamW with a second, slow mean of the gradients (Pagliardini, Ablin and Grangier, 2024).
+
+        m = β₁·m + (1 − β₁)·g        s = β₃·s + (1 − β₃)·g        n = β₂·n + (1 − β₂)·g²
+        θ −= α·λ·θ + α · (m / (1 − β₁^t) + alpha·s) / (√(n / (1 − β₂^t)) + ε)
+
+    The half-life of s rises over `beta3_warmup` steps, and `alpha` over `alpha_warmup` steps.
+
+    Examples:
+        >>> weight = np.zeros(1)
+        >>> AdEMAMix(weight, lr=1.0, betas=(0.9, 0.999, 0.99)).step(np.ones(1))
+        >>> weight.round(5)
+        array([-1.05])
+    """
+
+    _rule = ademamix
+
+    def __init__(
+        self,
+        params: Weights,
+        lr: float = 1e-3,
+        betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
+        alpha: float = 5.0,
+        beta3_warmup: int | None = None,
+        alpha_warmup: int | None = None,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        *,
+        maximize: bool = False,
+        momentum_schedule: MomentumSchedule = None,
+        cautious_decay: bool = False,
+        look_ahead: float | None = None,
+        look_ahead_decay: float | None = None,
+    ) -> None:
+        super().__init__(
+            params, maximize, lr=lr, betas=betas, alpha=alpha, beta3_warmup=beta3_warmup, alpha_warmup=alpha_warmup,
+            eps=eps, weight_decay=weight_decay, momentum_schedule=momentum_schedule, cautious_decay=cautious_decay,
+            look_ahead=look_ahead, look_ahead_decay=look_ahead_decay,
+        )  # fmt: skip
 
 
 class RMSprop(Optimizer):
@@ -226,8 +286,11 @@ class RMSprop(Optimizer):
         maximize: bool = False,
         variant: str = "torch",
         momentum_schedule: MomentumSchedule = None,
+        look_ahead: float | None = None,
+        look_ahead_decay: float | None = None,
     ) -> None:
         super().__init__(
             params, maximize, lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum or None,
-            centered=centered, variant=variant, momentum_schedule=momentum_schedule,
+            centered=centered, variant=variant, momentum_schedule=momentum_schedule, look_ahead=look_ahead,
+            look_ahead_decay=look_ahead_decay,
         )  # fmt: skip

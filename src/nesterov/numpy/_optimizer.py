@@ -11,7 +11,7 @@ from nesterov.kernels.buffers import Buffers
 from nesterov.kernels.step import Step
 from nesterov.kernels.tracing import called, outline, split
 from nesterov.kernels.whole import ProcessLock, holding_signals, natively
-from nesterov.rules import Rule
+from nesterov.rules import Rule, look_ahead
 
 from . import _checkpoint, _pickles
 from ._calls import Call, calls_for
@@ -26,14 +26,15 @@ class Optimizer:
     """Updates `params` in place: one array, a list of arrays or a dict of arrays.
 
     Arguments and defaults are those of the class of the same name in `nesterov.torch`. `variant` says whose
-    formula to follow. `momentum_schedule` is a function from the step t = 1, 2, ... to μ_t. Of all the
-    settings, `lr` alone can be assigned later.
+    formula to follow. `momentum_schedule` is a function from the step t = 1, 2, ... to μ_t. `look_ahead_decay`
+    is 0.99 unless it is given. Of all the settings, `lr` alone can be assigned later.
     """
 
     _rule: ClassVar[Rule]
 
     def __init__(self, params: Weights, maximize: bool = False, **keywords: Any) -> None:
-        self._rule.check(keywords)
+        rule, keywords = look_ahead.as_asked(self._rule, keywords)
+        rule.check(keywords)
         if not isinstance(maximize, int | np.bool_):
             raise TypeError(f"maximize must be True or False, not {maximize!r}")
         self._single, self._named = isinstance(params, np.ndarray), isinstance(params, Mapping)
@@ -43,8 +44,8 @@ class Optimizer:
         if len(set(map(str, weights))) < len(weights):
             raise ValueError("two weights have names that read the same, so their saved state would collide")
 
-        self._keywords, self._maximize = {**self._rule.defaults, **keywords}, bool(maximize)
-        self._formula, numbers, self._functions = split(self._rule, keywords)
+        self._keywords, self._maximize = {**rule.defaults, **keywords}, bool(maximize)
+        self._formula, numbers, self._functions = split(rule, keywords)
         self._calls_functions = bool(outline(self._formula).calls)
         buffers = Buffers(self._formula)
         self._slots = [Slot(key, weight, buffers) for key, weight in weights.items()]
@@ -153,7 +154,7 @@ class Optimizer:
 
 @cache
 def from_rule(rule: Rule) -> type[Any]:
-    """An optimizer class whose keywords are the rule's, and `maximize`.
+    """An optimizer class whose keywords are the rule's, `maximize`, `look_ahead` and `look_ahead_decay`.
 
     Examples:
         >>> from nesterov.rules import rule
@@ -166,5 +167,5 @@ def from_rule(rule: Rule) -> type[Any]:
         array([-0.5,  0.5])
     """
     require_rule(rule)
-    signature = signature_of(rule, ["self", "params"], {"maximize": False})
+    signature = signature_of(rule, ["self", "params"], {"maximize": False, **look_ahead.offered_for(rule)})
     return made_class(from_rule, rule, Optimizer, signature, Optimizer.__init__)  # type: ignore[no-any-return]

@@ -14,6 +14,7 @@ from nesterov._extras import requiring
 
 from ._memory import Array
 from ._optimizer import Optimizer
+from ._schedule_free import ScheduleFreeOptimizer
 from ._sgd import NAG
 
 
@@ -53,6 +54,8 @@ def scipy_method(optimizer: Callable[..., Optimizer], **settings: Any) -> Callab
     trial = optimizer(np.zeros(1), **settings)  # a bad setting is reported here, not inside SciPy
     if trial._maximize or trial._keywords.get("weight_decay"):
         raise ValueError("maximize and weight_decay would change the problem; put the sign or the penalty in fun")
+    if isinstance(trial, ScheduleFreeOptimizer):
+        raise ValueError("Schedule-Free takes no gradient at the average that it returns, so tol cannot be tested")
     return _Method(optimizer, settings)
 
 

@@ -42,14 +42,17 @@ class SGD(Optimizer):
         maximize: bool = False,
         variant: str = "torch",
         momentum_schedule: MomentumSchedule = None,
+        look_ahead: float | None = None,
+        look_ahead_decay: float | None = None,
     ) -> None:
         if (nesterov or dampening) and not momentum and momentum_schedule is None:
             raise ValueError("nesterov and dampening need a momentum or a momentum_schedule")
         if dampening and nesterov:
             raise ValueError("only classical momentum has dampening")
         super().__init__(
-            params, maximize, lr=lr, momentum=momentum or None, dampening=dampening or None,
-            weight_decay=weight_decay, nesterov=nesterov, variant=variant, momentum_schedule=momentum_schedule,
+            params, maximize, lr=lr, momentum=momentum or None, dampening=dampening or None, weight_decay=weight_decay,
+            nesterov=nesterov, variant=variant, momentum_schedule=momentum_schedule, look_ahead=look_ahead,
+            look_ahead_decay=look_ahead_decay,
         )  # fmt: skip
 
 
@@ -81,10 +84,12 @@ class NAG(Optimizer):
         maximize: bool = False,
         variant: str = "sutskever",
         momentum_schedule: MomentumSchedule = None,
+        look_ahead: float | None = None,
+        look_ahead_decay: float | None = None,
     ) -> None:
         super().__init__(
             params, maximize, lr=lr, momentum=momentum, weight_decay=weight_decay, variant=variant,
-            momentum_schedule=momentum_schedule,
+            momentum_schedule=momentum_schedule, look_ahead=look_ahead, look_ahead_decay=look_ahead_decay,
         )  # fmt: skip
 
     def point_ahead(self) -> Any:

@@ -6,8 +6,10 @@ with requiring("optax"):
     import optax  # noqa: F401
 
 from ._adam import adam, adamax, adamw, nadam, nadamax, nadamw
+from ._ademamix import ademamix
 from ._from_rule import from_rule
 from ._momentum import rmsprop, sgd
+from ._schedule_free import schedule_free_adamw, schedule_free_eval_params, schedule_free_sgd
 from ._transform import RuleState, ScaleByNadamState, ScheduledTraceState
 
 __all__ = [
@@ -17,10 +19,14 @@ __all__ = [
     "adam",
     "adamax",
     "adamw",
+    "ademamix",
     "from_rule",
     "nadam",
     "nadamax",
     "nadamw",
     "rmsprop",
+    "schedule_free_adamw",
+    "schedule_free_eval_params",
+    "schedule_free_sgd",
     "sgd",
 ]

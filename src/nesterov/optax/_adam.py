@@ -8,7 +8,8 @@ from nesterov._renames import Renames
 from nesterov.kernels.tracing import outline
 from nesterov.rules import Array, Rule, adaptive
 
-from ._links import MomentumSchedule, checked, decay_link, rule_link
+from ._keywords import unless_zero
+from ._links import MomentumSchedule, NumberOrSchedule, chained, checked, decay_link, rule_link
 from ._transform import ScaleByNadamState
 
 _RENAMES = Renames(b1="betas[0]", b2="betas[1]")
@@ -22,8 +23,7 @@ def _scale_by(rule: Rule, mu_dtype: Any, **arguments: Any) -> optax.GradientTran
 
 
 def _scale_by_adam(mu_dtype: Any, eps_root: Array, **arguments: Any) -> optax.GradientTransformation:
-    is_zero = isinstance(eps_root, int | float) and eps_root == 0
-    return _scale_by(adaptive.adam, mu_dtype, eps_root=None if is_zero else eps_root, **arguments)
+    return _scale_by(adaptive.adam, mu_dtype, eps_root=unless_zero(eps_root), **arguments)
 
 
 def adam(
@@ -37,6 +37,8 @@ def adam(
     nesterov: bool = False,
     variant: str = "optax",
     momentum_schedule: MomentumSchedule = None,
+    look_ahead: NumberOrSchedule = None,
+    look_ahead_decay: NumberOrSchedule = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam (Kingma and Ba, 2015), in place of `optax.adam`.
 
@@ -56,7 +58,8 @@ def adam(
         mu_dtype, eps_root, b1=b1, b2=b2, eps=eps, nesterov=nesterov, variant=variant,
         momentum_schedule=momentum_schedule,
     )  # fmt: skip
-    return optax.chain(direction, optax.scale_by_learning_rate(learning_rate))
+    links = [direction, optax.scale_by_learning_rate(learning_rate)]
+    return chained(links, learning_rate, look_ahead, look_ahead_decay)
 
 
 def adamw(
@@ -72,6 +75,9 @@ def adamw(
     nesterov: bool = False,
     variant: str = "optax",
     momentum_schedule: MomentumSchedule = None,
+    cautious_decay: bool = False,
+    look_ahead: NumberOrSchedule = None,
+    look_ahead_decay: NumberOrSchedule = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), in place of `optax.adamw`.
 
@@ -87,7 +93,8 @@ def adamw(
         mu_dtype, eps_root, b1=b1, b2=b2, eps=eps, nesterov=nesterov, variant=variant,
         momentum_schedule=momentum_schedule,
     )  # fmt: skip
-    return optax.chain(direction, decay_link(weight_decay, mask), optax.scale_by_learning_rate(learning_rate))
+    links = [direction, decay_link(weight_decay, mask, cautious_decay), optax.scale_by_learning_rate(learning_rate)]
+    return chained(links, learning_rate, look_ahead, look_ahead_decay)
 
 
 def nadam(
@@ -101,6 +108,8 @@ def nadam(
     nesterov: bool = True,
     variant: str = "optax",
     momentum_schedule: MomentumSchedule = None,
+    look_ahead: NumberOrSchedule = None,
+    look_ahead_decay: NumberOrSchedule = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam with Nesterov momentum (Dozat, 2016), in place of `optax.nadam`.
 
@@ -117,7 +126,7 @@ def nadam(
     """
     return adam(
         learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, variant=variant,
-        momentum_schedule=momentum_schedule,
+        momentum_schedule=momentum_schedule, look_ahead=look_ahead, look_ahead_decay=look_ahead_decay,
     )  # fmt: skip
 
 
@@ -134,6 +143,9 @@ def nadamw(
     nesterov: bool = True,
     variant: str = "optax",
     momentum_schedule: MomentumSchedule = None,
+    cautious_decay: bool = False,
+    look_ahead: NumberOrSchedule = None,
+    look_ahead_decay: NumberOrSchedule = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`nadam` with decoupled weight decay, in place of `optax.nadamw`.
 
@@ -149,7 +161,8 @@ def nadamw(
     """
     return adamw(
         learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask, nesterov=nesterov, variant=variant,
-        momentum_schedule=momentum_schedule,
+        momentum_schedule=momentum_schedule, cautious_decay=cautious_decay, look_ahead=look_ahead,
+        look_ahead_decay=look_ahead_decay,
     )  # fmt: skip
 
 
@@ -162,6 +175,8 @@ def adamax(
     nesterov: bool = False,
     variant: str = "optax",
     momentum_schedule: MomentumSchedule = None,
+    look_ahead: NumberOrSchedule = None,
+    look_ahead_decay: NumberOrSchedule = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam with the infinity norm (Kingma and Ba, 2015), in place of `optax.adamax`.
 
@@ -179,7 +194,8 @@ def adamax(
         adaptive.adamax, None, b1=b1, b2=b2, eps=eps, nesterov=nesterov, variant=variant,
         momentum_schedule=momentum_schedule,
     )  # fmt: skip
-    return optax.chain(direction, optax.scale_by_learning_rate(learning_rate))
+    links = [direction, optax.scale_by_learning_rate(learning_rate)]
+    return chained(links, learning_rate, look_ahead, look_ahead_decay)
 
 
 def nadamax(
@@ -190,6 +206,8 @@ def nadamax(
     *,
     variant: str = "optax",
     momentum_schedule: MomentumSchedule = None,
+    look_ahead: NumberOrSchedule = None,
+    look_ahead_decay: NumberOrSchedule = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adamax with Nesterov momentum, as Dozat (2016) suggests. Its variants and N are `nadam`'s.
 
@@ -201,4 +219,7 @@ def nadamax(
         >>> round(float(update), 3)
         -1.474
     """
-    return adamax(learning_rate, b1, b2, eps, nesterov=True, variant=variant, momentum_schedule=momentum_schedule)
+    return adamax(
+        learning_rate, b1, b2, eps, nesterov=True, variant=variant, momentum_schedule=momentum_schedule,
+        look_ahead=look_ahead, look_ahead_decay=look_ahead_decay,
+    )  # fmt: skip

@@ -13,7 +13,7 @@ from nesterov.kernels.tracing import Formula, outline, split
 from nesterov.rules import Array, Moment, Rule
 from nesterov.rules.language import Declaration
 
-from ._keywords import at_count
+from ._keywords import at_count, at_start
 from ._transform import RuleState
 
 _LAST_COUNT = jnp.iinfo(jnp.int32).max
@@ -21,7 +21,7 @@ _LAST_COUNT = jnp.iinfo(jnp.int32).max
 
 def scale_by_rule(rule: Rule, keywords: Mapping[str, Any], mean_dtype: Any = None) -> optax.GradientTransformation:
     """Turns gradients into the amounts to subtract. `mean_dtype` is that of the moments that 16 bits can hold."""
-    formula, _, _ = split(rule, at_count(rule, keywords, jnp.zeros([], jnp.int32)))
+    formula, _, _ = split(rule, at_start(rule, keywords))
     declarations, shared = outline(formula).state, shared_scalars(formula)
     own = [name for name in declarations if name not in shared]
 

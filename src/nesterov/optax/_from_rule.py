@@ -5,20 +5,20 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import jax.numpy as jnp
 import optax
 
 from nesterov._classes import require_rule
 from nesterov._renames import Renames
-from nesterov.rules import Rule
+from nesterov.rules import Rule, look_ahead
 
 from ._adapter import scale_by_rule
-from ._keywords import at_count, check
+from ._keywords import at_start, check
 
 
 def _signature(rule: Rule) -> inspect.Signature:
     """Both names of the rate default to None, as `inject_hyperparams` passes every argument that it finds here."""
     defaults = {name: None if name == "lr" else keyword.default for name, keyword in rule.keywords.items()}
+    defaults |= look_ahead.offered_for(rule)
     parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=x) for name, x in defaults.items()]
     if "lr" in defaults:
         if "learning_rate" in defaults:
@@ -29,7 +29,7 @@ def _signature(rule: Rule) -> inspect.Signature:
 
 @cache
 def from_rule(rule: Rule) -> Callable[..., optax.GradientTransformationExtraArgs]:
-    """A function like `optax.adam`, whose keywords are the rule's.
+    """A function like `optax.adam`, whose keywords are the rule's, `look_ahead` and `look_ahead_decay`.
 
     `lr` may also be given as `learning_rate`, or by position. Any number may be one of optax's schedules.
 
@@ -58,8 +58,9 @@ def from_rule(rule: Rule) -> Callable[..., optax.GradientTransformationExtraArgs
                 raise TypeError(f"{rule.__name__}() takes learning_rate or lr, not both")
             renames = Renames(**dict.fromkeys(rates, "lr"))
             keywords |= renames.keywords(rates)
-        check(rule, at_count(rule, keywords, jnp.zeros([], jnp.int32)), renames, lenient=False)
-        return optax.chain(scale_by_rule(rule, keywords), optax.scale(-1))
+        whole, given = look_ahead.as_asked(rule, keywords)
+        check(whole, at_start(whole, given), renames, lenient=False)
+        return optax.chain(scale_by_rule(whole, given), optax.scale(-1))
 
     optimizer.__name__ = optimizer.__qualname__ = rule.__name__
     optimizer.__doc__ = rule.__doc__

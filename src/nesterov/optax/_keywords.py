@@ -28,6 +28,15 @@ def at_count(rule: Rule, keywords: Mapping[str, Any], count: Array) -> dict[str,
     return _mapped(rule, keywords, lambda value: jnp.asarray(value(count)) if callable(value) else value)
 
 
+def at_start(rule: Rule, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return at_count(rule, keywords, jnp.zeros([], jnp.int32))
+
+
+def unless_zero(number: Array) -> Array:
+    """None in place of a constant 0, so that the rule leaves that term out."""
+    return None if isinstance(number, int | float) and number == 0 else number
+
+
 def _is_rounded(value: Any) -> bool:
     return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and value.nbytes == 2
 

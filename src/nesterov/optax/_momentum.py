@@ -10,7 +10,7 @@ from nesterov.rules import Array
 from nesterov.rules.momentum import sgd as sgd_rule
 from nesterov.rules.rmsprop import rmsprop as rmsprop_rule
 
-from ._links import MomentumSchedule, checked, rule_link, with_rate
+from ._links import MomentumSchedule, NumberOrSchedule, chained, checked, rule_link, with_rate
 from ._transform import ScheduledTraceState
 
 _RENAMES = Renames(decay="alpha")
@@ -36,6 +36,8 @@ def sgd(
     *,
     variant: str = "optax",
     momentum_schedule: MomentumSchedule = None,
+    look_ahead: NumberOrSchedule = None,
+    look_ahead_decay: NumberOrSchedule = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Gradient descent with classical (Polyak, 1964) or Nesterov momentum, in place of `optax.sgd`.
 
@@ -53,7 +55,8 @@ def sgd(
     trace = _trace(
         accumulator_dtype, momentum=momentum, nesterov=nesterov, variant=variant, momentum_schedule=momentum_schedule
     )
-    return optax.chain(*with_rate(sgd_rule, variant, trace, learning_rate))
+    links = with_rate(sgd_rule, variant, trace, learning_rate)
+    return chained(links, learning_rate, look_ahead, look_ahead_decay)
 
 
 def rmsprop(
@@ -69,6 +72,8 @@ def rmsprop(
     *,
     variant: str = "optax",
     momentum_schedule: MomentumSchedule = None,
+    look_ahead: NumberOrSchedule = None,
+    look_ahead_decay: NumberOrSchedule = None,
 ) -> optax.GradientTransformationExtraArgs:
     """RMSprop (Tieleman and Hinton, 2012), in place of `optax.rmsprop`.
 
@@ -95,4 +100,5 @@ def rmsprop(
     state_type = type(counterpart(bias_correction=outline(formula).reads_step).init(()))  # optax exports two of four
     direction = rule_link(rmsprop_rule, keywords, state_type, _RMS_FIELDS, None, nu=initial_scale)
     trace = _trace(None, variant="optax", **momenta)
-    return optax.chain(direction, *with_rate(rmsprop_rule, variant, trace, learning_rate))
+    links = [direction, *with_rate(rmsprop_rule, variant, trace, learning_rate)]
+    return chained(links, learning_rate, look_ahead, look_ahead_decay)

@@ -1,6 +1,7 @@
 """Nesterov's look-ahead around any rule (EMA-Nesterov, arXiv 2605.25395)."""
 
 import inspect
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -44,3 +45,21 @@ def with_look_ahead(inner: Rule) -> Rule:
         return _ahead(xp, inner.function(xp, weight, grad, state, t, **keywords), state, keywords.get("lr", 1), **own)
 
     return inner.extended(function, [inspect.signature(_ahead).parameters[name] for name in KEYWORDS], STATE)
+
+
+def offered_for(rule: Rule) -> dict[str, None]:
+    """The keywords that a host adds to a rule's, with their defaults. A rule that has one of the names keeps it."""
+    return dict.fromkeys(KEYWORDS) if rule.keywords.keys().isdisjoint(KEYWORDS) else {}
+
+
+def as_asked(rule: Rule, given: Mapping[str, Any]) -> tuple[Rule, dict[str, Any]]:
+    """The rule to run and its keywords, where `given` may also have those that are `offered_for` it."""
+    offered = offered_for(rule)
+    keywords = {name: value for name, value in given.items() if name not in offered or value is not None}
+    asked = offered.keys() & keywords.keys()
+    if asked == {"look_ahead_decay"}:
+        raise ValueError("look_ahead_decay has no effect without look_ahead; to pause that, set it to 0")
+    for name in asked:
+        if isinstance(keywords[name], bool):
+            raise TypeError(f"{name} must be a number or None, not {keywords[name]}")
+    return with_look_ahead(rule) if asked else rule, keywords

@@ -53,6 +53,10 @@ def nesterov_step(m: Array, grad: Array, lr: Array, momenta: Momenta) -> Array:
     return lr * mu_next / (1 - product * mu_next) * m + lr * (1 - mu) / (1 - product) * grad
 
 
+def allows_decay(step: Array, weight: Array) -> Array:
+    return step * weight >= 0
+
+
 class Decay(NamedTuple):
     """Weight decay: an L2 penalty in the gradient, or decoupled from it (Loshchilov and Hutter, 2019).
 
@@ -72,7 +76,7 @@ class Decay(NamedTuple):
         if self.rate is None or not self.decoupled:
             return step
         decayed = step + lr * self.rate * self.weight
-        return self.xp.where(step * self.weight >= 0, decayed, step) if self.cautious else decayed
+        return self.xp.where(allows_decay(step, self.weight), decayed, step) if self.cautious else decayed
 
 
 def check_cautious_decay(cautious_decay: bool, decoupled_weight_decay: bool) -> None:

@@ -53,6 +53,11 @@ def paced(
     return change
 
 
+def _start_z(xp: Any, weight: Array, state: Any, t: Array) -> None:
+    """The first step moves to z, which would undo any weights that were loaded since the state was made."""
+    state.z = xp.where(t > 1, state.z, weight)
+
+
 @rule(z=_Z, exp_avg_sq=Moment(signed=False), **_PACE)
 def schedule_free_adamw(
     xp: Any, weight: Array, grad: Array, state: Any, t: Array, *,
@@ -65,6 +70,7 @@ def schedule_free_adamw(
     weight_lr_power: NonNegative = 2.0,
     cautious_decay: bool = False,
 ) -> Array:  # fmt: skip
+    _start_z(xp, weight, state, t)
     now = pace(xp, state, t, lr, warmup_steps, r, weight_lr_power)._asdict()
     own = {"count": t, "momentum": betas[0], "nu": betas[1], "eps": eps, "weight_decay": weight_decay}
     return paced.function(xp, weight, grad, state, t, **now, **own, cautious_decay=cautious_decay)
@@ -81,9 +87,16 @@ def schedule_free_sgd(
     weight_lr_power: NonNegative = 2.0,
     cautious_decay: bool = False,
 ) -> Array:  # fmt: skip
+    _start_z(xp, weight, state, t)
     now = pace(xp, state, t, lr, warmup_steps, r, weight_lr_power)._asdict()
     own = {"momentum": momentum, "weight_decay": weight_decay, "cautious_decay": cautious_decay}
     return paced.function(xp, weight, grad, state, t, **now, **own)
+
+
+def check_precision(weight: str, dtype: str) -> None:
+    """For hosts that keep no extra bits beside a weight."""
+    if dtype not in ("float32", "float64", "complex64", "complex128"):
+        raise ValueError(f"{weight} is {dtype}, which is too coarse for Schedule-Free's average; keep it in float32")
 
 
 def way_to(trains: bool, weight: Array, z: Array, momentum: Array) -> Array:

@@ -105,6 +105,8 @@ EACH_CLASS = [
     *map(case, ("Adam", "AdamW", "NAdam", "NAdamW", "RMSprop", "Adamax", "NAdamax")),
     case("AdEMAMix", weight_decay=0.1, cautious_decay=True, look_ahead=0.5),
 ]
+# One for each way of keeping moments, for tests of storage that the Triton interpreter makes slow.
+EACH_KIND_OF_STATE = [entry for entry in EACH_CLASS if entry.name in ("SGD", "NAdam", "Adamax", "AdEMAMix")]
 EACH_STOCK_CLASS = [entry for entry in EACH_CLASS if entry.is_stock]
 
 

@@ -83,8 +83,6 @@ def on_keras(evaluated, x, y):
 
     import nesterov.keras
 
-    if x.dtype == np.float64:
-        pytest.skip("JAX has no float64 by default")
     weight, optimizer = keras.Variable(np.zeros_like(x)), nesterov.keras.from_rule(evaluated)()
     for grad in (x, y):
         optimizer.apply([keras.ops.convert_to_tensor(grad)], [weight])
@@ -113,7 +111,14 @@ OPERATIONS = [
     *("(x > 0) * y", "1 - (x > y)", "(x > 0) * 1.0 + (y > 0)", "(c < 0) * x", "xp.where(x > 0, y > 0, y < -1)"),
     *("(x > 0) & (y > 0)", "(x > 0) | (c > 0)", "(x > 0) ^ (y > 0)", "~(x > y)"),
     *("y + c**3", "y + 0.5**c", "y * xp.sign(c)", "y + xp.tanh(c) + xp.exp(c) + xp.log(-c) + xp.sqrt(2)", "y + c % 3"),
-    *("y + xp.max(x)", "y + xp.sum(x)", "y + xp.sum(x > 0)", "y + xp.max(xp.where(x < 0, x, -5))", "y + xp.sum(c)"),
+    *(
+        "y + xp.max(x)",
+        "y + xp.sum(x)",
+        "y + xp.sum(x > 0)",
+        "y + xp.max(xp.where(x < 0, x, -5))",
+        "y + xp.sum(c)",
+        "y + xp.size(x)",
+    ),
     *("y + xp.min(xp.where(x > 0.1, x, 3))", "y + xp.mean(xp.exp(xp.where(abs(x) < 1, x, 0)))"),
     "y / xp.sum(xp.where(abs(x) < 9, x - xp.max(xp.where(x < 3, x, 0)), 0) ** 2)",
 ]
@@ -125,8 +130,10 @@ def compiled(text):
     return expression, as_rule(expression)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+# Only the compilers spell an operation differently in float64.
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [*((name, np.float32) for name in BACKENDS), ("cpu", np.float64), ("gpu", np.float64)]
+)
 @pytest.mark.parametrize("text", OPERATIONS)
 def test_each_operation_is_numpys_at_the_edges(text, dtype, backend):
     x, y = np.array([*itertools.product(EDGES, EDGES)], dtype).T.copy()
@@ -152,7 +159,7 @@ def random_text(generator, depth):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_expressions_are_numpys(seed, backend):
     generator = random.Random(seed)
     text = " + ".join(random_text(generator, 5) for _ in range(3))

@@ -80,7 +80,7 @@ def test_state_pickles_and_has_the_declared_types():
     state, _ = scan(transform, WEIGHTS, GRADS)
     np.testing.assert_array_equal(final(transform, pickle.loads(pickle.dumps(state))), final(transform, state))
     kept = transform.init([jnp.ones(2, "bfloat16")])[0].kept
-    assert (kept["anchor"][0].dtype, kept["total"][0].dtype, kept["rates"].shape) == ("bfloat16", "float32", ())
+    assert (kept["anchor"][0].dtype, kept["total"][0].dtype, kept["rates"].shape) == ("float32", "float32", ())
 
 
 def test_a_moment_that_starts_from_the_weight_can_be_donated_with_it():

@@ -9,7 +9,7 @@ import torch
 from lion import lion
 from numpy_front.problem import maker
 from runs import assert_identical, params_of, set_gradients, snapshot, train, weights
-from table import CASES, EACH_CLASS, MODES, STOCK, over
+from table import CASES, EACH_CLASS, EACH_KIND_OF_STATE, MODES, STOCK, over
 from torch.testing import assert_close
 
 import nesterov.numpy
@@ -108,7 +108,7 @@ def test_rounding_stays_unbiased_after_very_many_steps(steps):
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf, -1e21])
-@over(EACH_CLASS)
+@over(EACH_KIND_OF_STATE)
 def test_one_bad_element_leaves_its_8_bit_neighbours_unharmed(case, poison, backend):
     def run(bad):
         weight = torch.zeros(4096, device=backend.device)

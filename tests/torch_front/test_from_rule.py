@@ -51,8 +51,7 @@ def test_numpy_takes_the_same_steps(example):
     assert_close([*map(torch.from_numpy, ours.params)], params_of(theirs))
 
 
-@each_example
-@pytest.mark.parametrize("mode", MODES, ids=str)
+@pytest.mark.parametrize(("mode", "example"), [*zip(MODES, [*ORACLES, lion, adagrad, lamb], strict=True)])
 def test_every_mode_follows_float32_and_resumes_exactly(example, mode, backend):
     def build(tensors, **more):
         params = [tensor.detach().to(backend.device, getattr(torch, mode.weights), copy=True) for tensor in tensors]
@@ -173,12 +172,21 @@ def test_each_kind_of_state_and_keyword(options, backend):
 
 
 def test_a_moment_starts_from_the_weight_as_it_is_at_the_first_step():
-    optimizer = from_rule(everything)(params := weights([(5000,)], torch.float32), state_dtype="int8")
+    optimizer = from_rule(everything)(params := weights([(5000,)], torch.float32))
     optimizer.load_state_dict(optimizer.state_dict())
     params[0].data.fill_(3)
     set_gradients(params, 0)
     optimizer.step()
     assert_close(optimizer.stock_state_dict()["state"][0]["anchor"], torch.full((5000,), 3.0), rtol=1e-5, atol=0)
+
+
+def test_a_copy_of_the_weight_is_never_narrow_but_a_constant_start_may_be():
+    with pytest.raises(ValueError, match="too coarse for anchor"):
+        from_rule(everything)(weights(), state_dtype="int8")
+    optimizer = from_rule(everything)(params := weights([(5000,)], torch.float32), pull=False, state_dtype="int8")
+    set_gradients(params, 0, scale=0)
+    optimizer.step()
+    assert_close(optimizer.stock_state_dict()["state"][0]["floor"], torch.full((5000,), 0.25), rtol=0.1, atol=0)
 
 
 def test_one_cycle_drives_a_rule_whose_keyword_is_betas():

@@ -42,9 +42,11 @@ def ours(matrix, dtype, iteration=DEFAULT):
     return batch[0]
 
 
-@pytest.mark.parametrize("shape", [(512, 800), (800, 512), (512, 512), (48, 200)], ids=str)
+@pytest.mark.parametrize("shape", [(128, 200), (200, 128), (128, 128), (48, 200)], ids=str)
 @pytest.mark.parametrize("power", [0.25, 0.6, 1.5])
-def test_bfloat16_is_no_less_accurate_than_torch(shape, power):
+def test_bfloat16_is_no_less_accurate_than_torch(shape, power, monkeypatch):
+    monkeypatch.setattr(newton_schulz, "_LARGE", 128)  # without its instructions, bfloat16 is slow at the real size
+    monkeypatch.setattr(gram, "_BLOCK_ROWS", 64)
     torch.manual_seed(0)
     matrix = with_singular_values(torch.arange(1.0, min(shape) + 1) ** -power, *shape)
     truth = exact(matrix)

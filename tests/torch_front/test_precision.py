@@ -6,7 +6,7 @@ import pytest
 import torch
 from backends import using
 from runs import assert_identical, set_gradients, snapshot, train, weights
-from table import CASES, EACH_CLASS, MODES, over
+from table import CASES, EACH_CLASS, EACH_KIND_OF_STATE, MODES, over
 
 from nesterov.torch import SGD, Adam, AdamW, NAdam, NAdamW, RMSprop
 
@@ -19,7 +19,7 @@ def moments(optimizer):
 
 
 @each_mode
-@over(EACH_CLASS)
+@over(EACH_KIND_OF_STATE)
 def test_every_mode_follows_float32_on_every_back_end(case, mode, backend):
     start = [param.detach().to(BF16).float() for param in weights([(70, 61), (9,)])]
     exact = train(case.ours([tensor.clone() for tensor in start], lr=0.05), 3)

@@ -48,7 +48,8 @@ def lazily_by_hand(optimizer, steps):
         optimizer.step()
         for name, tensor in {"weight": table.data, **optimizer.state[table]}.items():
             if tensor.shape == table.shape:
-                tensor[untouched] = before[name][untouched] if name in before else 0
+                first = before["weight"][untouched] if name == "z" else 0
+                tensor[untouched] = before[name][untouched] if name in before else first
     return optimizer
 
 

@@ -147,6 +147,12 @@ class FusedOptimizer(RuleOptimizer):
         scaler = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         return self._gate.open(limit, squares, holders or next(iter(self._partition), None), *scaler)
 
+    @torch.compiler.disable
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As torch's, but it waits for a step of another thread: torch crashes if `.grad` is read as it is freed."""
+        with self._engine.lock():
+            super().zero_grad(set_to_none)
+
     def paths(self) -> dict[Tensor, str]:
         """How each parameter would be stepped now: "cpu", "gpu", or "plain: " and the reason."""
         listed = [(p, recipe) for g in self.param_groups for recipe in [self._read(g).recipe] for p in g["params"]]

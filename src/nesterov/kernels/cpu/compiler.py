@@ -105,16 +105,20 @@ def _resolve(symbols: list[str]) -> None:
 def entry_points(source: Any, names: Sequence[str]) -> tuple[list[Any], Any]:
     """These functions of a module, and the engine that owns their machine code."""
     with _compiling:
-        module, machine = optimized(source, this_processor())
-        binding = _llvm()
-        binding.check_jit_execution()  # a system that forbids new machine code raises here, and does not crash later
-        code = machine.emit_object(module)
-        # The engine comes first, as LLVM does not search the process for symbols until there is one.
-        engine = binding.create_mcjit_compiler(binding.parse_assembly(f'target triple = "{module.triple}"'), machine)
-        _resolve(imported_symbols(code))
-        engine.add_object_file(binding.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        return [_EntryPoint(engine.get_function_address(name)) for name in names], engine
+        return _linked(source, names)  # freeing what it leaves takes LLVM's own lock, which no fork may inherit
+
+
+def _linked(source: Any, names: Sequence[str]) -> tuple[list[Any], Any]:
+    module, machine = optimized(source, this_processor())
+    binding = _llvm()
+    binding.check_jit_execution()  # a system that forbids new machine code raises here, and does not crash later
+    code = machine.emit_object(module)
+    # The engine comes first, as LLVM does not search the process for symbols until there is one.
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(f'target triple = "{module.triple}"'), machine)
+    _resolve(imported_symbols(code))
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return [_EntryPoint(engine.get_function_address(name)) for name in names], engine
 
 
 def lanes_for(one_pass: Pass, processor: Processor) -> int:

@@ -40,7 +40,7 @@ class Engine:
     """All that it remembers only saves work: a new engine would take the same step."""
 
     def __init__(self) -> None:
-        self._reader, self._lock = Reader(), ProcessLock()
+        self._reader, self.lock = Reader(), ProcessLock()
         self._summary: tuple[list[Reading], list[Any], Any] = [], [], None
         self._planning: tuple[Any, Any] = None, None  # the conditions, and the planner for them
         self._captured: list[Plan] = []  # CUDA graphs use their memory
@@ -65,7 +65,7 @@ class Engine:
         called with the gradients' factor, as the first of the step's writes. `deferred` collects arithmetic for
         `torch.compile` to trace.
         """
-        with self._lock():
+        with self.lock():
             readings = self._reader.read(groups, read)
             params = groups[0]["params"] if len(groups) == 1 else [*chain.from_iterable(map(_params_of, groups))]
             planner, limit = self._planner(groups, params, readings, is_scaled)

@@ -122,13 +122,13 @@ def _has_format(value: Any, dtype: str, device: torch.device) -> bool:
 def _moment(param: Tensor, held: Held, name: str, start: Any, dtype: str, device: torch.device) -> Held:
     scale, kind, value = scale_name(name), getattr(torch, dtype), held.get(name)
     if value is None:
-        if kind.is_floating_point and start != "weight":
+        if start == "weight":
+            return {name: finite(exact_weight(param, held, kind))}
+        if kind.is_floating_point:
             return {name: filled(param, kind, device, start)}
         if not start:
             return {name: filled(param, kind, device), scale: new_scales(param, device)}
-        exact = torch.promote_types(kind, torch.float32)
-        first = finite(exact_weight(param, held, exact)) if start == "weight" else filled(param, exact, device, start)
-        return {name: first} if kind == exact else converted(param, {name: first}, name, kind, device)
+        return converted(param, {name: filled(param, torch.float32, device, start)}, name, kind, device)
     keeps_blocks = kind.is_floating_point or blocks.order_of(param, held) == memory_order(real(local(param)))
     if dtype_name(value.dtype) != dtype or value.is_sparse or not keeps_blocks:
         return converted(param, held, name, kind, device)

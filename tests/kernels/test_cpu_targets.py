@@ -27,7 +27,7 @@ def test_the_body_is_vectorised_and_calls_no_runtime_helper(triple, mode):
     except RuntimeError:
         pytest.skip("this build of llvmlite lacks that target")
     processor, vector_root = TARGETS[triple]
-    Loops(source := new_module(target := Processor(triple, processor, "")), *GRAPHS[mode](), lanes=16)
+    Loops(source := new_module(target := Processor(triple, processor, "")), *GRAPHS[mode]())
     module, machine = optimized(source, target)
     assembly = machine.emit_assembly(module)
     assert re.search(vector_root, assembly)

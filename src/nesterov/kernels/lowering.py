@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from nesterov.rules import Array
 
 from .nodes import Node
@@ -42,10 +40,6 @@ def _minimum(a: Array, b: Array) -> Array:
     return where(a < b if "int" in a.dtype else (a < b) | isnan(a), a, b)
 
 
-def is_normal(x: Array) -> Array:
-    return (abs(x) >= float(np.finfo(x.dtype).tiny)) & (abs(x) < math.inf)
-
-
 def _sign(x: Array) -> Array:
     return where(x > 0, 1, where(x < 0, -1, x))
 
@@ -54,7 +48,6 @@ _SPELLINGS: dict[str, Callable[..., Any]] = {
     "maximum": _maximum,
     "minimum": _minimum,
     "sign": _sign,
-    "is_normal": is_normal,
     "finite": lambda x: where(abs(x) == math.inf, 0, x),
 }
 

@@ -92,9 +92,9 @@ def _split(weight: Array, noise: Array | None) -> tuple[Array, Array]:
 
 
 def _join(upper: Array, lower: Array) -> Array:
-    joined = bitcast(bitcast(upper, "int32") + (astype(lower, "int32") << 8), "float32")
-    # A weight that the user has set to zero or infinity has no remainder.
-    return where(operation("is_normal", upper, dtype="bool"), joined, upper)
+    # A weight that the user has set to zero or infinity has no remainder. No other number equals its double.
+    remainder = where(upper + upper != upper, astype(lower, "int32") << 8, 0)
+    return bitcast(bitcast(upper, "int32") + remainder, "float32")
 
 
 # An 8-bit code is the float32 `2 + |x| / scale` cut to three bits of mantissa. The exponent takes five bits,

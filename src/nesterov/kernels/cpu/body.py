@@ -14,6 +14,7 @@ from .builder import CACHE_LINE, F64, I32, I64, Function, Register
 FIRST_COEFFICIENT = 2
 """The prologue leaves a row of 8-byte cells for each tensor: `proceed`, `flush` and then the coefficients."""
 
+_LANES = 32  # LLVM splits a vector over as many registers as the processor needs
 # Measured optima for the bytes in flight over all operands. A narrow one needs a longer lead to cover as many lines.
 _LEAD_BYTES, _NARROW_LEAD_BYTES = 5120, 12288
 
@@ -24,10 +25,9 @@ class Body:
     It combines each reduction into its float64 in `results`.
     """
 
-    def __init__(self, module: Any, one_pass: Pass, coefficients: Sequence[Node], lanes: int, prefetches: bool) -> None:
+    def __init__(self, module: Any, one_pass: Pass, coefficients: Sequence[Node], prefetches: bool) -> None:
         self.operands, self._pass, self._prefetches = one_pass.array_operands(), one_pass, prefetches
-        self._lanes = lanes
-        self.group_size = BLOCK if any(operand.scope == Scope.BLOCK for operand in self.operands) else self._lanes
+        self.group_size = BLOCK if any(operand.scope == Scope.BLOCK for operand in self.operands) else _LANES
         """The elements in one round of the loop."""
 
         f = self._f = Function(module, module.get_unique_name("body"), 4 + len(self.operands))
@@ -52,12 +52,12 @@ class Body:
         return ITEM_SIZES[operand.dtype] * (self.group_size if operand.scope == Scope.ELEMENT else 1)
 
     def _identity(self, op: str, like: Node) -> Register:
-        return broadcast(self._f.b, TYPES[like.dtype](IDENTITIES[op]), self._lanes)
+        return broadcast(self._f.b, TYPES[like.dtype](IDENTITIES[op]), _LANES)
 
     def _emit_group(self, here: dict[Operand, Register], first_index: Register, remaining: Register) -> None:
         """A block is several vectors. They are finished one by one, so that few registers are live at once."""
-        f, b, starts, arrays = self._f, self._f.b, range(0, self.group_size, self._lanes), self._pass.arrays
-        lane_numbers = ir.VectorType(I32, self._lanes)(list(range(self._lanes)))
+        f, b, starts, arrays = self._f, self._f.b, range(0, self.group_size, _LANES), self._pass.arrays
+        lane_numbers = ir.VectorType(I32, _LANES)(list(range(_LANES)))
 
         def address(operand: Operand, start: int) -> Register:
             return f.offset(here[operand], start * (operand.scope == Scope.ELEMENT), ITEM_SIZES[operand.dtype])
@@ -65,7 +65,7 @@ class Body:
         @cache
         def read(operand: Operand, start: int) -> Register:
             kind = TYPES[operand.dtype]
-            kind = ir.VectorType(kind, self._lanes) if operand.scope == Scope.ELEMENT else kind
+            kind = ir.VectorType(kind, _LANES) if operand.scope == Scope.ELEMENT else kind
             return f.load(address(operand, start), kind)
 
         @cache
@@ -78,17 +78,17 @@ class Body:
             if node.op == "index" or is_ramp(node):
                 slope = vectors[0](node.args[1]) if node.args else I32(1)
                 first = b.mul(b.trunc(b.add(first_index, I64(start)), I32), slope)
-                return b.add(broadcast(b, first, self._lanes), b.mul(lane_numbers, broadcast(b, slope, self._lanes)))
+                return b.add(broadcast(b, first, _LANES), b.mul(lane_numbers, broadcast(b, slope, _LANES)))
             return read(node.detail, start if node.scope == Scope.ELEMENT else 0)
 
-        vectors = [Arithmetic(b, self._lanes, self._coefficients, partial(load, start)) for start in starts]
+        vectors = [Arithmetic(b, _LANES, self._coefficients, partial(load, start)) for start in starts]
         # Scales come first: the slow reduction behind them then overlaps the rest of the arithmetic.
         scales = {operand: vectors[0](node) for operand, node in arrays.items() if operand.scope == Scope.BLOCK}
         for start, vector in zip(starts, vectors, strict=True):
             if self._prefetches:
                 self._prefetch(here, start)
             for reduction, running in zip(self._pass.reductions, self._running, strict=True):
-                left = broadcast(b, b.trunc(b.sub(remaining, I64(start)), I32), self._lanes)
+                left = broadcast(b, b.trunc(b.sub(remaining, I64(start)), I32), _LANES)
                 combined = combine(b, reduction.op, b.load(running), vector(reduction.of))
                 b.store(b.select(b.icmp_signed("<", lane_numbers, left), combined, b.load(running)), running)
             for operand, result in [(o, vector(node)) for o, node in arrays.items() if o not in scales]:
@@ -101,6 +101,6 @@ class Body:
         f, sizes = self._f, {o: ITEM_SIZES[o.dtype] for o in self.operands if o.scope == Scope.ELEMENT}
         for operand, size in sizes.items():
             distance = (_NARROW_LEAD_BYTES if min(sizes.values()) < 4 else _LEAD_BYTES) // sum(sizes.values())
-            for offset in range(start * size, (start + self._lanes) * size):
+            for offset in range(start * size, (start + _LANES) * size):
                 if offset % CACHE_LINE == 0:
                     f.prefetch(f.offset(here[operand], offset + distance * size, 1), operand in self._pass.stores)

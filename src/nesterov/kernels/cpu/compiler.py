@@ -121,18 +121,10 @@ def _linked(source: Any, names: Sequence[str]) -> tuple[list[Any], Any]:
     return [_EntryPoint(engine.get_function_address(name)) for name in names], engine
 
 
-def lanes_for(one_pass: Pass, processor: Processor) -> int:
-    """LLVM splits a vector over several registers, and without AVX-512 too long a one spills from them.
-
-    A reduction has the same lanes everywhere, and so the same order.
-    """
-    return 32 if one_pass.reductions or "+avx512f" in processor.features else 16
-
-
 @cache
 def compiled(operands: tuple[Operand, ...], one_pass: Pass, carried: Carried = ()) -> Kernel:
     """With `carried` operands, the kernel covers scattered pieces of one tensor."""
     source, kind = new_module(this_processor()), partial(ScatteredLoops, carried=carried) if carried else Loops
-    loops = kind(source, operands, one_pass, lanes_for(one_pass, this_processor()))
+    loops = kind(source, operands, one_pass)
     (prepare, work, run), engine = entry_points(source, ["prepare", "work", "run"])
     return Kernel(prepare, work, run, loops.row_length, engine)

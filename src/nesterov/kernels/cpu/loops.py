@@ -43,7 +43,7 @@ class Job(IntEnum):
 class Loops:
     _prefetches_ahead = True
 
-    def __init__(self, module: Any, operands: Sequence[Operand], one_pass: Pass, lanes: int) -> None:
+    def __init__(self, module: Any, operands: Sequence[Operand], one_pass: Pass) -> None:
         self._module, self._pass = module, one_pass.rewritten(lowered)
         self._rows, self._settings = rows_for(operands), settings_of(operands)
         # Where the processor flushes subnormals, a second body leaves out the arithmetic that would settle them.
@@ -51,7 +51,7 @@ class Loops:
         passes = [self._pass] if flushed.stores == self._pass.stores else [self._pass, flushed]
         self._given = [*dict.fromkeys(node for each in passes for node in each.coefficients())]
         self.row_length = FIRST_COEFFICIENT + len(self._given)
-        bodies = [Body(module, each, self._given, lanes, self._prefetches_ahead) for each in passes]
+        bodies = [Body(module, each, self._given, self._prefetches_ahead) for each in passes]
         self._emit_run(self._emit_prepare(), self._emit_work([*map(self._emit_chunk, bodies)]))
 
     def _begin(self, name: str, arguments: int = 1, exported: bool = False) -> Function:

@@ -35,9 +35,9 @@ Carried = tuple[tuple[str, Piece], ...]
 class ScatteredLoops(Loops):
     _prefetches_ahead = False
 
-    def __init__(self, module: Any, operands: Sequence[Operand], one_pass: Pass, lanes: int, carried: Carried) -> None:
+    def __init__(self, module: Any, operands: Sequence[Operand], one_pass: Pass, carried: Carried) -> None:
         self._carried = dict(carried)
-        super().__init__(module, operands, one_pass, lanes)
+        super().__init__(module, operands, one_pass)
 
     def _emit_chunk(self, body: Body) -> Any:
         f = self._begin("chunk", 3)

@@ -123,7 +123,6 @@ _ON_TENSORS: dict[str, Callable[..., Any]] = {
     **{name: getattr(torch, name) for name in ("sqrt", "floor", "exp", "log", "tanh", "where", "maximum", "minimum")},
     "sign": lambda x: torch.where(x.isnan(), x, x.sign()),
     "finite": lambda x: x.nan_to_num(math.nan, 0, 0),
-    "is_normal": lambda x: (x.abs() >= torch.finfo(x.dtype).tiny) & x.isfinite(),
     "spread": _spread,
     "block_max": _block_max,
 }

@@ -1,6 +1,7 @@
 """Work that is not one dense step on the kernel: sparse tables, experts, the plain path and stepping in backward."""
 
 import copy
+import gc
 import itertools
 import random
 import statistics
@@ -39,6 +40,7 @@ def mean_of_first(steps, samplers, rounds):
     means = {name: [] for name in samplers}
     for _ in range(rounds):
         started = {name: start() for name, start in samplers.items()}
+        gc.collect()  # or a collection of all these new tensors lands in one of the steps
         seconds = [{name: sample() for name, sample in started.items()} for _ in range(steps)]
         for name in samplers:
             means[name].append(statistics.mean(turn[name] for turn in seconds))

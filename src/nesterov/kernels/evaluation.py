@@ -3,11 +3,12 @@
 import math
 import operator
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .nodes import Node, Operand
+from .nodes import Node, Operand, in_order
 
 
 class Library(NamedTuple):
@@ -51,6 +52,21 @@ NUMPY = Library(like_numpy(np), _cast)
 _ON_HOST = (np.generic, np.ndarray)
 
 
+@cache
+def _in_a_row(roots: tuple[Node, ...]) -> tuple[dict[Node, Any], list[Node], list[Any]]:
+    def function_of(node: Node) -> Any:
+        if node.op == "bitcast":
+            return operator.methodcaller("view", node.dtype)
+        return np.dtype(node.dtype).type if node.op == "astype" else NUMPY.operations[node.op]
+
+    nodes = in_order(roots)
+    return (
+        {node: _cast(node.detail, node.dtype) for node in nodes if node.op == "constant"},
+        [node for node in nodes if node.op == "load"],
+        [(node, function_of(node), node.args) for node in nodes if node.args],
+    )
+
+
 class Evaluation:
     """The values of nodes. Whatever depends on Python's and NumPy's numbers alone is computed by NumPy, in float64.
 
@@ -64,6 +80,15 @@ class Evaluation:
         if (value := self.known.get(node)) is None:
             value = self.known[node] = self._computed(node)
         return value
+
+    def compute_on_host(self, roots: tuple[Node, ...]) -> None:
+        """Compute these per-tensor values in one quick sweep, unless one of their inputs lies on a device."""
+        constants, loads, operations = _in_a_row(roots)
+        known = self.known
+        known |= constants
+        if all(isinstance(self(node), _ON_HOST) for node in loads):
+            for node, function, args in operations:
+                known[node] = function(*map(known.__getitem__, args))
 
     def _computed(self, node: Node) -> Any:
         if not node.args:

@@ -7,7 +7,7 @@ they repeat its arithmetic, which costs less than storing it.
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from .nodes import Node, Operand, Scope, in_order, load, operands_of, rewritten
@@ -49,7 +49,7 @@ class Pass:
     stores: dict[Operand, Node]
     reductions: tuple[Reduction, ...] = ()
 
-    @property
+    @cached_property
     def counters(self) -> dict[Operand, Node]:
         return {operand: value for operand, value in self.stores.items() if operand.scope == Scope.SCALAR}
 

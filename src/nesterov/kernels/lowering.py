@@ -12,6 +12,8 @@ from .values import Value, astype, bitcast, isnan, operation, where
 
 def lowered(original: Node) -> Node:
     """A rewrite for `Pass.rewritten`."""
+    if original.op == "usually":
+        return original.args[1]
     args = [Value(arg) for arg in original.args]
     if original.op == "astype":
         return _converted(args[0], original.dtype).node  # type: ignore[no-any-return]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import Any, NamedTuple
 
 BLOCK = 128
@@ -43,7 +44,7 @@ class Node:
     scope: Scope
     detail: Any = None  # the value of a constant, or the operand of a load
 
-    @property
+    @cached_property
     def varies(self) -> bool:
         """Whether it has more than one value for a tensor."""
         return self.scope > Scope.SCALAR

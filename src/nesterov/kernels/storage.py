@@ -13,7 +13,7 @@ from typing import TypeAlias
 from nesterov.rules import Array
 
 from .dither import top_bits
-from .values import astype, bitcast, block_max, isnan, maximum, minimum, operation, spread, where
+from .values import astype, bitcast, block_max, isnan, maximum, minimum, operation, spread, usually, where
 
 Stored: TypeAlias = Mapping[str, Array]
 
@@ -55,9 +55,12 @@ def write_moments(moments: Mapping[str, Array], stored: Stored, noise: Array | N
     new = {name: _round(value, stored[name].dtype, noise) for name, value in moments.items() if name not in coded}
     if coded:
         # An element that has blown up would take its block's scale with it. It starts afresh instead.
-        is_sound = reduce(and_, [_is_sound(value, stored[name].dtype == "int8") for name, value in coded.items()])
+        limits = {name: _BLOWN_UP if stored[name].dtype == "int8" else _EXPONENT for name in coded}
+        is_sound = reduce(and_, [bitcast(abs(value), "int32") < limits[name] for name, value in coded.items()])
         for name, value in coded.items():
-            new[name], new[scale_name(name)] = _quantize(value, is_sound, stored[name].dtype == "int8", noise)
+            has_blown_up, signed = block_max(bitcast(abs(value), "int32")) >= limits[name], stored[name].dtype == "int8"
+            magnitude = usually(abs(value), where(is_sound, abs(value), 0), unless=has_blown_up)
+            new[name], new[scale_name(name)] = _quantize(value, magnitude, signed, noise)
     return new
 
 
@@ -103,15 +106,10 @@ def _join(upper: Array, lower: Array) -> Array:
 _CUT = 20
 _MIN_PEAK = 0x12800000  # 2^-90, which keeps a scale and its reciprocal normal
 _HEADROOM = 1 + 2.0**-20  # so that rounding errors cannot carry a block's peak past the top code
-_BLOWN_UP = 2.0**63  # the square of a larger gradient is beyond float32
+_BLOWN_UP = 0x5F000000  # 2^63; the square of a larger gradient is beyond float32
 
 
-def _is_sound(x: Array, signed: bool) -> Array:
-    return abs(x) < _BLOWN_UP if signed else x < math.inf
-
-
-def _quantize(x: Array, is_sound: Array, signed: bool, noise: Array | None) -> tuple[Array, Array]:
-    magnitude = where(is_sound, abs(x) if signed else x, 0)
+def _quantize(x: Array, magnitude: Array, signed: bool, noise: Array | None) -> tuple[Array, Array]:
     top = 1.875 * 2.0 ** (16 if signed else 32) - 2
     peak = maximum(block_max(bitcast(magnitude, "int32")), _MIN_PEAK)
     scale = bitcast(peak, "float32") * (_HEADROOM / top)

@@ -206,3 +206,8 @@ def block_max(value: Value) -> Any:
 def index() -> Any:
     """Each element's place in its tensor, which wraps around past 2^31."""
     return Value(node("index", (), "int32", Scope.ELEMENT))
+
+
+def usually(quick: Value, careful: Value, unless: Value) -> Any:
+    """`careful`, with a note that it equals `quick` in any block where the mask `unless` does not hold."""
+    return Value(node("usually", (quick.node, careful.node, unless.node), careful.dtype))

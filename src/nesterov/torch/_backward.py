@@ -28,7 +28,7 @@ class _Backward:
 
     def __init__(self) -> None:
         self.waiting: list[Tensor] = []
-        self.waiting_bytes = 0
+        self.waiting_bytes, self.bucket_bytes = 0, _BUCKET_BYTES
         self.stepped: set[int] = set()
 
 
@@ -55,11 +55,7 @@ class BackwardSteps:
             self._has_held_back = True
             return
         with self._lock:  # each device has a thread of its own
-            backward, has_end = self._running(), True
-            if backward is None:
-                self._check()
-                has_end = _torch_compat.after_backward(partial(self._end, backward := _Backward()))
-                self._running = weakref.ref(backward)
+            backward = self._running() or self._begin()
             if id(param) in backward.stepped:
                 raise RuntimeError(
                     "a parameter got a second gradient after it was stepped in this backward pass, as a shared layer "
@@ -67,8 +63,15 @@ class BackwardSteps:
                 )
             backward.waiting.append(param)
             backward.waiting_bytes += param.nbytes
-            if backward.waiting_bytes >= _BUCKET_BYTES or not has_end:
+            if backward.waiting_bytes >= backward.bucket_bytes:
                 self._step(backward)
+
+    def _begin(self) -> _Backward:
+        self._check()
+        if not _torch_compat.after_backward(partial(self._end, backward := _Backward())):
+            backward.bucket_bytes = 0  # nothing will be called at the end
+        self._running = weakref.ref(backward)
+        return backward
 
     def _check(self) -> None:
         optimizer = self._optimizer

@@ -1,7 +1,7 @@
 """Emits the inner loop: a pass's body over consecutive groups of elements."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -15,6 +15,7 @@ FIRST_COEFFICIENT = 2
 """The prologue leaves a row of 8-byte cells for each tensor: `proceed`, `flush` and then the coefficients."""
 
 _LANES = 32  # LLVM splits a vector over as many registers as the processor needs
+_LANE_NUMBERS = ir.VectorType(I32, _LANES)(list(range(_LANES)))
 # Measured optima for the bytes in flight over all operands. A narrow one needs a longer lead to cover as many lines.
 _LEAD_BYTES, _NARROW_LEAD_BYTES = 5120, 12288
 
@@ -25,8 +26,17 @@ class Body:
     It combines each reduction into its float64 in `results`.
     """
 
-    def __init__(self, module: Any, one_pass: Pass, coefficients: Sequence[Node], prefetches: bool) -> None:
-        self.operands, self._pass, self._prefetches = one_pass.array_operands(), one_pass, prefetches
+    def __init__(
+        self,
+        module: Any,
+        one_pass: Pass,
+        coefficients: Sequence[Node],
+        prefetches: bool,
+        exceptions: "tuple[Sequence[Node], Body] | None" = None,
+    ) -> None:
+        """Where one of the masks of `exceptions` holds for a block, its other body takes that block."""
+        self.operands: list[Operand] = exceptions[1].operands if exceptions else one_pass.array_operands()
+        self._pass, self._prefetches, self._exceptions = one_pass, prefetches, exceptions
         self.group_size = BLOCK if any(operand.scope == Scope.BLOCK for operand in self.operands) else _LANES
         """The elements in one round of the loop."""
 
@@ -56,8 +66,7 @@ class Body:
 
     def _emit_group(self, here: dict[Operand, Register], first_index: Register, remaining: Register) -> None:
         """A block is several vectors. They are finished one by one, so that few registers are live at once."""
-        f, b, starts, arrays = self._f, self._f.b, range(0, self.group_size, _LANES), self._pass.arrays
-        lane_numbers = ir.VectorType(I32, _LANES)(list(range(_LANES)))
+        f, b, starts = self._f, self._f.b, range(0, self.group_size, _LANES)
 
         def address(operand: Operand, start: int) -> Register:
             return f.offset(here[operand], start * (operand.scope == Scope.ELEMENT), ITEM_SIZES[operand.dtype])
@@ -78,10 +87,25 @@ class Body:
             if node.op == "index" or is_ramp(node):
                 slope = vectors[0](node.args[1]) if node.args else I32(1)
                 first = b.mul(b.trunc(b.add(first_index, I64(start)), I32), slope)
-                return b.add(broadcast(b, first, _LANES), b.mul(lane_numbers, broadcast(b, slope, _LANES)))
+                return b.add(broadcast(b, first, _LANES), b.mul(_LANE_NUMBERS, broadcast(b, slope, _LANES)))
             return read(node.detail, start if node.scope == Scope.ELEMENT else 0)
 
         vectors = [Arithmetic(b, _LANES, self._coefficients, partial(load, start)) for start in starts]
+        if not (self._exceptions and (masks := self._exceptions[0])):
+            self._emit_stores(here, vectors, address, remaining)
+            return
+        is_exception = reduce(b.or_, map(vectors[0], masks))
+        with b.if_else(is_exception, likely=False) as (exception, usual):
+            with exception:
+                _, _, row, results, *_ = f.llvm.args
+                b.call(self._exceptions[1].function, [I64(self.group_size), first_index, row, results, *here.values()])
+            with usual:
+                self._emit_stores(here, vectors, address, remaining)
+
+    def _emit_stores(
+        self, here: dict[Operand, Register], vectors: list[Arithmetic], address: Any, remaining: Register
+    ) -> None:
+        f, b, starts, arrays = self._f, self._f.b, range(0, self.group_size, _LANES), self._pass.arrays
         # Scales come first: the slow reduction behind them then overlaps the rest of the arithmetic.
         scales = {operand: vectors[0](node) for operand, node in arrays.items() if operand.scope == Scope.BLOCK}
         for start, vector in zip(starts, vectors, strict=True):
@@ -90,7 +114,7 @@ class Body:
             for reduction, running in zip(self._pass.reductions, self._running, strict=True):
                 left = broadcast(b, b.trunc(b.sub(remaining, I64(start)), I32), _LANES)
                 combined = combine(b, reduction.op, b.load(running), vector(reduction.of))
-                b.store(b.select(b.icmp_signed("<", lane_numbers, left), combined, b.load(running)), running)
+                b.store(b.select(b.icmp_signed("<", _LANE_NUMBERS, left), combined, b.load(running)), running)
             for operand, result in [(o, vector(node)) for o, node in arrays.items() if o not in scales]:
                 f.store(address(operand, start), result)
         for operand, scale in scales.items():

@@ -7,6 +7,7 @@ own share of the chunks, which is likely to be in its cache, and then helps with
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -46,12 +47,14 @@ class Loops:
     def __init__(self, module: Any, operands: Sequence[Operand], one_pass: Pass) -> None:
         self._module, self._pass = module, one_pass.rewritten(lowered)
         self._rows, self._settings = rows_for(operands), settings_of(operands)
-        # Where the processor flushes subnormals, a second body leaves out the arithmetic that would settle them.
-        flushed = one_pass.rewritten(lambda node: node.args[0] if node.op == "either" else lowered(node))
-        passes = [self._pass] if flushed.stores == self._pass.stores else [self._pass, flushed]
+        quick, exceptions = _without_precautions(one_pass)
+        passes = [self._pass] if quick.stores == self._pass.stores else [self._pass, quick]
         self._given = [*dict.fromkeys(node for each in passes for node in each.coefficients())]
         self.row_length = FIRST_COEFFICIENT + len(self._given)
-        bodies = [Body(module, each, self._given, self._prefetches_ahead) for each in passes]
+        body = partial(Body, module, coefficients=self._given, prefetches=self._prefetches_ahead)
+        bodies = [careful := body(self._pass)]
+        if len(passes) > 1:
+            bodies.append(body(quick, exceptions=(exceptions, careful)))
         self._emit_run(self._emit_prepare(), self._emit_work([*map(self._emit_chunk, bodies)]))
 
     def _begin(self, name: str, arguments: int = 1, exported: bool = False) -> Function:
@@ -181,6 +184,18 @@ class Loops:
                 parallel = f.pointer(self._job[Job.PARALLEL], ir.FunctionType(VOID, [I64, I64, I32, I32]))
                 b.call(parallel, [b.ptrtoint(work, I64), job, b.trunc(threads, I32), I32(0)])
         b.ret_void()
+
+
+def _without_precautions(one_pass: Pass) -> tuple[Pass, list[Node]]:
+    """The pass for a tensor whose subnormals the processor flushes, and the masks of the blocks that it cannot take."""
+    exceptions = []
+
+    def quickly(node: Node) -> Node:
+        if node.op == "usually":
+            exceptions.append(node.args[2])
+        return node.args[0] if node.op in ("either", "usually") else lowered(node)
+
+    return one_pass.rewritten(quickly), exceptions
 
 
 @contextmanager

@@ -52,15 +52,15 @@ class PlainBatch:
                 return [self._joined([]) for _ in one_pass.reductions]
             zeros = frozenset(o for o in _settings_in(one_pass) if type(inputs[o.name]) is float and not inputs[o.name])
             steps = listing(one_pass, zeros, not differentiates, is_conditional)
-            numbers = {node: value(node) for node in steps.inputs if not node.varies}
-            counters = [(inputs[operand.name], value(node)) for operand, node in one_pass.counters.items()]
+            value.compute_on_host((*steps.numbers, *(new_counts := one_pass.counters).values()))
+            numbers = {node: value(node) for node in steps.numbers}
+            counters = [(inputs[operand.name], value(node)) for operand, node in new_counts.items()]
         if deferred is not None:  # a Python number would be compiled in
             numbers = {n: x if n.op == "constant" else cast(self._device, x, n.dtype) for n, x in numbers.items()}
 
-        arrays = {node.detail: inputs[node.detail.name] for node in steps.inputs if node.op == "load" and node.varies}
-        is_numbered = any(node.op == "index" or node.scope == Scope.BLOCK for node in steps.inputs)
+        arrays = {operand: inputs[operand.name] for operand in steps.arrays}
         parts = []
-        for portion in self._portions.of(arrays, is_numbered, may_cut=not differentiates and deferred is None):
+        for portion in self._portions.of(arrays, steps.is_numbered, may_cut=not differentiates and deferred is None):
             slots = self._slots(steps, portion, numbers)
             if deferred is not None:
                 deferred.append(Deferred(steps.instructions, slots))
@@ -128,13 +128,19 @@ def _settings_in(one_pass: Pass) -> list[Operand]:
     return [operand for operand in operands_of(one_pass.body()) if operand.scope == Scope.SETTING]
 
 
+@cache
+def _numpy_type(dtype: torch.dtype) -> Any:
+    return np.dtype(str(dtype).removeprefix("torch.")).type
+
+
 def _per_tensor(value: Any) -> Any:
     """NumPy's arithmetic is far quicker than torch's, where it costs no gradient and no wait."""
+    if type(value) is float:
+        return np.float64(value)
     if isinstance(value, list) and isinstance(value[0], Tensor):
         if not value[0].is_cpu or (torch.is_grad_enabled() and any(counter.requires_grad for counter in value)):
             return torch.stack([counter.reshape(()) for counter in value])
-        kind = np.dtype(str(value[0].dtype).removeprefix("torch.")).type
-        numbers = [*map(Tensor.item, value)]
+        kind, numbers = _numpy_type(value[0].dtype), [*map(Tensor.item, value)]
         return kind(numbers[0]) if numbers.count(numbers[0]) == len(numbers) else np.array(numbers, kind)
     if isinstance(value, Tensor) and value.is_cpu and not value.requires_grad:
         return value.numpy()[()]

@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from ..graph import Pass
-from ..nodes import Node, Operand, load
+from ..nodes import Node, Operand, Scope, load
 from ..values import astype
 from . import operations
 from .terms import Term, Terms, complements, simplified
@@ -25,6 +25,9 @@ class Listing(NamedTuple):
     inputs: dict[Node, int]  # the slot of each operand, of the index and of each per-tensor value
     totals: tuple[int, ...]  # the slot of each reduction's result
     slots: int
+    numbers: tuple[Node, ...]  # the inputs that are per-tensor values
+    arrays: tuple[Operand, ...]
+    is_numbered: bool  # whether the order of the elements matters
 
 
 def execute(instructions: tuple[Instruction, ...], slots: list[Any]) -> None:
@@ -128,7 +131,15 @@ class _Writer:
             for place, (op, args, node) in enumerate(self._steps)
             if op != "input"
         )  # fmt: skip
-        return Listing(instructions, self._inputs, totals, len(self._steps))
+        return Listing(
+            instructions,
+            self._inputs,
+            totals,
+            len(self._steps),
+            numbers=tuple(node for node in self._inputs if not node.varies),
+            arrays=tuple(node.detail for node in self._inputs if node.op == "load" and node.varies),
+            is_numbered=any(node.op == "index" or node.scope == Scope.BLOCK for node in self._inputs),
+        )
 
     def _last_uses(self) -> dict[int, int]:
         return {arg: place for place, step in enumerate(self._steps) for arg in step.args}

@@ -25,8 +25,8 @@ def simplified(one_pass: Pass, zeros: Set[Operand]) -> Pass:
     """The pass without its decay, if the settings in `zeros` turn that off."""
 
     def rewrite(each: Node) -> Node:
-        if each.op == "either":
-            return each.args[0]
+        if each.op in ("either", "usually"):  # neither shortcut is of use here
+            return each.args[0 if each.op == "either" else 1]
         if each.op != "add" or not each.varies:
             return each
         for rest, decay in (each.args, each.args[::-1]):

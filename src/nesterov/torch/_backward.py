@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import is_
-from typing import Any, Self
+from typing import Self
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -96,7 +96,7 @@ class BackwardSteps:
         waiting, backward.waiting, backward.waiting_bytes = backward.waiting, [], 0
         backward.stepped.update(map(id, waiting))
         if ready := [param for param in waiting if param.grad is not None and id(param) in self._listed_ids]:
-            self._optimizer._update(only=ready, first=partial(_free_gradients, ready))
+            self._optimizer._update(only=ready)
             _torch_compat.mark_as_stepped(self._optimizer)
 
     @contextmanager
@@ -127,11 +127,6 @@ def _none() -> None:
 
 def _params_of(optimizer: FusedOptimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def _free_gradients(params: list[Tensor], _: Any) -> None:
-    for param in params:
-        param.grad = None
 
 
 _NO_CLIPPING = "step_in_backward cannot honour max_grad_norm: the norm is known only after backward has ended"

@@ -61,9 +61,9 @@ class Engine:
     ) -> None:
         """Step the parameters that have gradients, or raise and change no value.
 
-        `grads` take the place of the parameters' own, and `only` has the parameters whose gradients count. `first` is
-        called with the gradients' factor, as the first of the step's writes. `deferred` collects arithmetic for
-        `torch.compile` to trace.
+        `grads` take the place of the parameters' own, and `only` has the parameters whose gradients count and are then
+        dropped. `first` is called with the gradients' factor, as the first of the step's writes. `deferred` collects
+        arithmetic for `torch.compile` to trace.
         """
         with self.lock():
             readings = self._reader.read(groups, read)
@@ -85,6 +85,8 @@ class Engine:
                 writes.append(partial(first, factor))
             for call, inputs in zip(plan.calls, staged):  # noqa: B905  (`strict` costs as much as the rest of the line)
                 writes += call.prepare(inputs, factor, deferred)
+            if only:
+                writes += [partial(setattr, param, "grad", None) for param in only]
             increment_version(plan.written)
             if plan.is_native and not first:
                 natively(writes)

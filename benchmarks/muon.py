@@ -39,6 +39,7 @@ HELD_OUT = {
     "GPT-2 medium block": (block(1024), 2),
     "Qwen2.5-0.5B block": (gated_block(896, 4864, 128), 2),
     "Llama 3.2 1B block": (gated_block(2048, 8192, 512), 2),
+    "One block of width 192": (block(192), 2),
     "6 blocks of width 256": (block(256) * 6, 2),
     "448 LoRA matrices of rank 16, width 1024": (shapes.lora(448, 1024, 16), 5),
     "400 matrices of 48 x 96": ([(48, 96)] * 400, 5),

@@ -43,6 +43,18 @@ def training(factory):
     return build
 
 
+def with_gradients_put_back(factory, params):
+    """HeavyBall drops each gradient that it has used, and `schedulefree` overwrites it."""
+    grads, step = [param.grad for param in params], timed(factory(params).step)
+
+    def sample():
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad.fill_(0.01)
+        return step()
+
+    return sample
+
+
 def clip_step_average(factory, params):
     optimizer, averages = factory(params), [param.detach().clone() for param in params]
 

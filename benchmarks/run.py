@@ -5,7 +5,7 @@ from functools import partial
 
 import irregular
 import torch
-from peers import clip_step_average, compiled, traffic_only, training
+from peers import clip_step_average, compiled, traffic_only, training, with_gradients_put_back
 from races import compare, race
 
 import nesterov.torch
@@ -138,7 +138,7 @@ def newer_rules():
     import schedulefree
 
     def on(factory):
-        return alone(training(factory), shapes.GPT2_SMALL)
+        return with_gradients_put_back(training(factory), parameters(shapes.GPT2_SMALL))
 
     for kind, moments, rivals in [
         ("ScheduleFreeAdamW", 2, [schedulefree.AdamWScheduleFree, collected.ScheduleFreeAdamW, heavyball.SFAdamW]),

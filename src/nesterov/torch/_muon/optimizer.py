@@ -34,7 +34,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
     "match_rms_adamw" (Liu et al., 2025), and √(r/k) if it is "spectral_unclamped".
 
     Given parameters, it takes only matrices, as torch's does. Given a model, it takes everything, by one of
-    these routes. `adjust_lr_fn` then defaults to "match_rms_adamw", so an `lr` that suits AdamW suits them all.
+    these routes. `adjust_lr_fn` then defaults to "match_rms_adamw", so one `lr` serves them all.
 
     - "matrix": a 2D weight.
     - "flatten": a convolution's filters, as one matrix with a row for each.

@@ -20,6 +20,7 @@ import torch
 from nesterov.lab.compare.budget import Budget
 from nesterov.lab.compare.experiment import Experiment
 from nesterov.lab.compare.lineup import parse_lineup
+from nesterov.lab.compare.rehearsal import Rehearsal
 from nesterov.lab.compare.runs import Run, Settings
 from nesterov.lab.compare.sources import Sources
 from nesterov.lab.compare.task_file import open_task
@@ -79,7 +80,7 @@ def bookkeeping_seconds(task: Task) -> float:
         "task", lambda: Sources(""), trainer, parse_lineup("adam,nadam,sgd", {}), trials=12, seeds=3
     )
     for contestant in experiment.lineup:
-        trainer.warm_up(contestant)
+        Rehearsal(trainer).warm_up(contestant)
     trainer.spent.clear()
     with tempfile.TemporaryDirectory() as out, redirect_stderr(io.StringIO()):
         total = seconds(partial(experiment.conduct, Path(out), outputs=[]))

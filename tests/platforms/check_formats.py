@@ -12,11 +12,11 @@ from platforms.formats import FORMATS, LENGTHS, each_format
 from nesterov.kernels import cpu, lowering
 from nesterov.kernels.buffers import Buffers
 from nesterov.kernels.evaluation import NUMPY, Evaluation
+from nesterov.kernels.formula import split
 from nesterov.kernels.graph import GRAD_FACTOR, graph_of
 from nesterov.kernels.nodes import BLOCK, Operand, Scope
 from nesterov.kernels.step import Step
 from nesterov.kernels.table import settings_of
-from nesterov.kernels.tracing import split
 from nesterov.rules.adaptive import adam
 
 FORMULA, NUMBERS, _ = split(adam, {"lr": 0.05, "weight_decay": 0.1, "decoupled_weight_decay": True, "nesterov": True})

@@ -6,9 +6,10 @@ from functools import cache
 
 from nesterov.rules import Moment, Scalar
 
+from .formula import Formula
 from .nodes import ITEM_SIZES, Operand, Scope
 from .storage import scale_name, working_dtype
-from .tracing import Formula, outline
+from .tracing import outline
 
 MIN_QUANTIZED = 4096
 """Smaller tensors, which are mostly biases and norms, keep float32 state under `state_dtype="int8"`."""

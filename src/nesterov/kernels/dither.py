@@ -12,7 +12,7 @@ def dither(step: Array, ordinal: Array) -> Array:
     enough, so the costly hash runs once per tensor and picks `a` and `b` of the universal hash `a·index + b`.
     int32 arithmetic wraps around on every back end.
     """
-    b = _hash(_hash(astype(step % 2**31, "int32")) + astype(ordinal, "int32"))
+    b = _hash(_hash(astype(step if step.dtype == "int32" else step % 2**31, "int32")) + astype(ordinal, "int32"))
     a = _hash(b + 1) | 1
     return index() * a + b
 

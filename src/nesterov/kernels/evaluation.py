@@ -25,6 +25,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "pow", "abs", "lt", "le", "eq", "ne", "xor")},
     **{"div": operator.truediv, "and": operator.and_, "or": operator.or_},
     **{"shl": operator.lshift, "shr": operator.rshift},
+    **{"either": lambda exact, _: exact, "usually": lambda _, careful, __: careful},
 }
 
 
@@ -33,7 +34,7 @@ def like_numpy(xp: Any) -> dict[str, Callable[..., Any]]:
     same = ("sqrt", "sign", "floor", "exp", "log", "tanh", "where", "maximum", "minimum", "sum")
     return {
         **OPERATORS,
-        "either": lambda exact, _: exact,
+        "bitcast": lambda x, dtype: x.view(dtype),
         **{name: getattr(xp, name) for name in same},
         "max": lambda x: xp.max(x, initial=-math.inf),
         "finite": lambda x: xp.where(xp.isinf(x), xp.zeros_like(x), x),
@@ -91,6 +92,8 @@ class Evaluation:
                 known[node] = function(*map(known.__getitem__, args))
 
     def _computed(self, node: Node) -> Any:
+        if node.op == "index":
+            return self._library.operations["index"]()
         if not node.args:
             value = node.detail if node.op == "constant" else self._read(node.detail)
             return NUMPY.cast(value, node.dtype) if isinstance(value, int | float) else value
@@ -104,6 +107,6 @@ class Evaluation:
         if node.op == "astype":
             return library.cast(args[0], node.dtype)
         if node.op == "bitcast":
-            return args[0].view(node.dtype)
+            return library.operations["bitcast"](args[0], node.dtype)
         result = library.operations[node.op](*args)
         return library.cast(result, node.dtype) if node.op in ("sum", "max") else result

@@ -9,9 +9,10 @@ import numpy as np
 from nesterov.rules import Scalar
 
 from .evaluation import Evaluation, Library
+from .formula import Formula
 from .namespace import SIZE
 from .nodes import Node, Operand, in_order, rewritten
-from .tracing import STEP, Formula, on_placeholders, outline
+from .tracing import STEP, on_placeholders, outline
 from .values import Value, where
 
 

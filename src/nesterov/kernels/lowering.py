@@ -16,14 +16,14 @@ def lowered(original: Node) -> Node:
         return original.args[1]
     args = [Value(arg) for arg in original.args]
     if original.op == "astype":
-        return _converted(args[0], original.dtype).node  # type: ignore[no-any-return]
+        return converted(args[0], original.dtype).node  # type: ignore[no-any-return]
     return _SPELLINGS[original.op](*args).node if original.op in _SPELLINGS else original
 
 
-def _converted(x: Array, dtype: str) -> Array:
+def converted(x: Array, dtype: str) -> Array:
     # Few processors convert bfloat16, which is the upper half of a float32.
     if x.dtype == "bfloat16":
-        return _converted(bitcast(astype(bitcast(x, "int16"), "int32") << 16, "float32"), dtype)
+        return converted(bitcast(astype(bitcast(x, "int16"), "int32") << 16, "float32"), dtype)
     if dtype == "bfloat16":
         x = astype(x, "float32")
         bits = bitcast(x, "int32")

@@ -8,11 +8,12 @@ from nesterov.rules.language import Declaration
 
 from . import storage
 from .dither import dither
+from .formula import Formula
 from .graph import FLUSH, GRAD_FACTOR, PROCEED, SQUARES, WORKSPACE
 from .nodes import ITEM_SIZES, Operand, Scope, node
 from .storage import Stored
 from .subnormals import Margin
-from .tracing import Formula, Update, trace
+from .tracing import Update, trace
 from .values import Value, astype, constant, isnan, operation, where
 
 HUGE_SCALE = 2.0**-600

@@ -2,85 +2,19 @@
 
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from enum import Enum
 from functools import cache, partialmethod
 from operator import add, mul, sub, truediv
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from nesterov.rules import Array, Moment, Rule, RuleError
 from nesterov.rules.language import Declaration
-from nesterov.schedules import FORMULAS, Schedule
+from nesterov.schedules import FORMULAS
 
+from .formula import Formula, Given, Numbers, labels_of, setting
 from .namespace import HostFunction, Namespace
 from .nodes import Node, Operand, Scope, in_order, node, operands_of
 from .values import Value, astype, numeric, operation, spread
-
-
-class Given(Enum):
-    """Stands for a keyword's value that is not compiled in."""
-
-    NUMBER = "a number"
-    FUNCTION = "a function"
-
-
-class Numbers(NamedTuple):
-    """Stands for several numbers: a tuple, or the arguments of a schedule from `nesterov.schedules`."""
-
-    length: int
-    schedule: str | None = None
-
-
-@dataclass(frozen=True)
-class Formula:
-    """A rule with its options fixed. What is left open are its settings, and the functions that it was given."""
-
-    rule: Rule
-    options: tuple[Any, ...]  # one for each keyword
-
-    def settings(self) -> list[Operand]:
-        """An operand for each of its numbers, in the order in which `split` gives them."""
-        pairs = zip(self.rule.keywords, self.options, strict=True)
-        return [setting(label) for name, option in pairs for label in _labels(name, option)]
-
-
-def setting(label: str) -> Operand:
-    return Operand(f"rule.{label}", "float64", Scope.SETTING)
-
-
-def _labels(name: str, option: Any) -> list[str]:
-    if isinstance(option, Numbers):
-        return [f"{name}[{place}]" for place in range(option.length)]
-    return [name] if option is Given.NUMBER else []
-
-
-def split(rule: Rule, given: Mapping[str, Any]) -> tuple[Formula, list[Any], dict[str, Any]]:
-    """Part a rule's keywords into what is compiled in, its numbers and its functions."""
-    options: list[Any] = []
-    numbers: list[Any] = []
-    functions = {}
-    for name, keyword in rule.keywords.items():
-        value = given.get(name, keyword.default)
-        if value is None or isinstance(value, str):
-            options.append(value)
-        elif keyword.kind == "switch" or (keyword.kind == "any" and isinstance(value, bool | np.bool_)):
-            options.append(bool(value))
-        elif keyword.kind == "numbers":
-            options.append(Numbers(len(value)))
-            numbers += [*value]
-        elif isinstance(value, Schedule):
-            options.append(Numbers(len(value.arguments), value.name))
-            numbers += value.arguments
-        elif callable(value):
-            options.append(Given.FUNCTION)
-            functions[name] = value
-        else:
-            options.append(Given.NUMBER)
-            numbers.append(value)
-    return Formula(rule, tuple(options)), numbers, functions
 
 
 class Update(NamedTuple):
@@ -175,7 +109,7 @@ def trace(
     state = _State(formula, weight, read)
 
     def argument(name: str, option: Any) -> Any:
-        numbers = tuple(number(setting(label)) for label in _labels(name, option))
+        numbers = tuple(number(setting(label)) for label in labels_of(name, option))
         if isinstance(option, Numbers):
             return numbers if option.schedule is None else lambda t: FORMULAS[option.schedule](t, *numbers)
         return HostFunction(name, t.node, calls) if option is Given.FUNCTION else numbers[0] if numbers else option

@@ -80,10 +80,9 @@ class Keyword:
     def check(self, value: Any, *, lenient: bool = False, shown_as: Callable[[str], str] = str) -> None:
         """`lenient` leaves ranges to a host that accepts more, except where the formula would divide by zero."""
         name = shown_as(self.name)
-        if value is None and self.optional:
+        self.check_type(value, name)
+        if value is None:
             return
-        if not self._has_type(value):
-            raise TypeError(f"{name} must be {self._described()}, not {value!r}")
         if self.choices and value not in self.choices:
             raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(self.choices)}")
         numbers = (
@@ -95,6 +94,10 @@ class Keyword:
                 known = float(number)
                 if (limits.excludes(known) or math.isnan(known)) if lenient else known not in limits:
                     raise ValueError(f"{shown_as(label)} must lie in {limits}, not {number}")
+
+    def check_type(self, value: Any, shown_as: str | None = None) -> None:
+        if not (self.optional if value is None else self._has_type(value)):
+            raise TypeError(f"{shown_as or self.name} must be {self._described()}, not {value!r}")
 
     def _has_type(self, value: Any) -> bool:
         match self.kind:

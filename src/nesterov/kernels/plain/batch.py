@@ -65,7 +65,7 @@ class PlainBatch:
             if deferred is not None:
                 deferred.append(Deferred(steps.instructions, slots))
             else:
-                _execute(steps, slots, one_pass) if differentiates else execute(steps.instructions, slots)
+                _execute_on_copies(steps, slots, one_pass) if differentiates else execute(steps.instructions, slots)
                 parts.append((portion.members, [slots[total] for total in steps.totals]))
         for targets, new in counters:
             self._store(targets, new, proceed)
@@ -111,7 +111,7 @@ class PlainBatch:
         return torch.cat(joined) if joined else torch.zeros(self._count, dtype=torch.float64, device="cpu")
 
 
-def _execute(steps: Listing, slots: list[Any], one_pass: Pass) -> None:
+def _execute_on_copies(steps: Listing, slots: list[Any], one_pass: Pass) -> None:
     """Autograd keeps the inputs, so the arithmetic reads copies of them, as they are about to be overwritten."""
     originals = {slot: slots[slot] for node, slot in steps.inputs.items() if node.varies}
     for slot, tensors in originals.items():

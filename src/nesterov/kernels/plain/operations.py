@@ -86,12 +86,12 @@ def has_float64(device: torch.device) -> bool:
 def _wide_squares(tensors: Tensors) -> Tensor:
     if has_float64(tensors[0].device):
         return torch.stack(FOREACH["norm"](tensors, 2, dtype=torch.float64)).square()
-    peaks = [_max(tensor.abs()).float().clamp(min=1e-30) for tensor in tensors]
+    peaks = [largest(tensor.abs()).float().clamp(min=1e-30) for tensor in tensors]
     norms = FOREACH["norm"]([tensor / peak for tensor, peak in zip(tensors, peaks, strict=True)], 2)
     return torch.stack([*peaks, *norms]).cpu().double().view(2, -1).prod(0).square()
 
 
-def _max(tensor: Tensor) -> Tensor:
+def largest(tensor: Tensor) -> Tensor:
     return tensor.amax() if tensor.numel() else tensor.new_full((), -math.inf)
 
 
@@ -99,7 +99,7 @@ _WHOLE: dict[str, Callable[..., Any]] = {
     "store": _store,
     "clone": lambda tensors: [tensor.clone() for tensor in tensors],
     "sum": lambda tensors: torch.stack([tensor.sum() for tensor in tensors]),
-    "max": lambda tensors: torch.stack([*map(_max, tensors)]),
+    "max": lambda tensors: torch.stack([*map(largest, tensors)]),
     "squares in float32": lambda tensors: torch.stack(FOREACH["norm"](tensors, 2)).square(),
     "squares in float64": _wide_squares,
 }
@@ -118,7 +118,7 @@ def _block_max(x: Tensor) -> Tensor:
     )
 
 
-_ON_TENSORS: dict[str, Callable[..., Any]] = {
+ON_TENSORS: dict[str, Callable[..., Any]] = {
     **OPERATORS,
     **{name: getattr(torch, name) for name in ("sqrt", "floor", "exp", "log", "tanh", "where", "maximum", "minimum")},
     "sign": lambda x: torch.where(x.isnan(), x, x.sign()),
@@ -132,7 +132,7 @@ def each(node: Node, *args: Any) -> Tensors:
     """An operation that has no form for lists."""
     arrays = next(value for value, arg in zip(args, node.args, strict=True) if arg.varies)
     dtype, device = getattr(torch, node.dtype), arrays[0].device
-    function = _ON_TENSORS.get(node.op) or partial(Tensor.to if node.op == "astype" else Tensor.view, dtype=dtype)
+    function = ON_TENSORS.get(node.op) or partial(Tensor.to if node.op == "astype" else Tensor.view, dtype=dtype)
 
     def for_each_tensor(value: Any, arg: Node) -> Tensors:
         if isinstance(value, list):
@@ -155,4 +155,4 @@ def cast(device: torch.device, x: Any, dtype: str) -> Tensor:
 
 def library_on(device: torch.device) -> Library:
     """For per-tensor values that depend on a tensor."""
-    return Library(_ON_TENSORS, partial(cast, device))
+    return Library(ON_TENSORS, partial(cast, device))

@@ -21,7 +21,7 @@ def set_mode(optimizer: object, mode: str) -> bool:
 @contextmanager
 def final_weights(model: nn.Module, optimizer: object, run_training_batches: Callable[[], None]) -> Iterator[None]:
     if isinstance(optimizer, FusedOptimizer) and optimizer.defaults.get("ema_decay") is not None:
-        with optimizer.averaged_weights():
+        with optimizer.averaged_weights(), _fresh_statistics(model, run_training_batches):
             yield
     elif set_mode(optimizer, "eval"):
         with _fresh_statistics(model, run_training_batches):
@@ -33,7 +33,7 @@ def final_weights(model: nn.Module, optimizer: object, run_training_batches: Cal
 
 @contextmanager
 def _fresh_statistics(model: nn.Module, run_training_batches: Callable[[], None]) -> Iterator[None]:
-    """Batch norm's statistics belong to the weights that `eval()` has just replaced."""
+    """Batch norm's statistics belong to the weights that the average has just replaced."""
     model.train()
     norms = [each for each in model.modules() if isinstance(each, _BATCH_NORMS) and each.training]
     saved = [(norm.momentum, {name: each.clone() for name, each in norm.state_dict().items()}) for norm in norms]

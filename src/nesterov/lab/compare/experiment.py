@@ -13,6 +13,7 @@ from nesterov.lab.compare.jobs import TUNING_SEED, Job, Missing
 from nesterov.lab.compare.manifest import CODE, DATA, DATA_SAMPLE, Manifest
 from nesterov.lab.compare.progress import RunProgress
 from nesterov.lab.compare.race import USUAL_RUNS_A_SEED, USUAL_SCOUTING_RUNS, Race
+from nesterov.lab.compare.rehearsal import Rehearsal
 from nesterov.lab.compare.runs import Record
 from nesterov.lab.compare.sources import Sources
 from nesterov.lab.compare.standings import Standing
@@ -52,9 +53,10 @@ class Experiment:
 
     def conduct(self, out: Path, outputs: Sequence[str], storage: str | None = None) -> list[Standing]:
         """Make whichever runs the storage lacks. `outputs` names the files that will go in `out`."""
-        self.trainer.check_task()
+        rehearsal = Rehearsal(self.trainer)
+        rehearsal.check_task()
         for contestant in self.lineup:
-            self.trainer.warm_up(contestant)
+            rehearsal.warm_up(contestant)
         _ = self.untrained_loss  # A fault in validation shows before anything is written.
         store = self._open(out, outputs, storage)
         contestants = {contestant.label: contestant for contestant in self.lineup}
@@ -140,11 +142,11 @@ class Experiment:
         return store
 
     def _manifest(self) -> Manifest:
-        sources = self.sources()
+        sources, rehearsal = self.sources(), Rehearsal(self.trainer)
         settings = {
             "task": self.name,
             CODE: sources.whole,
-            "the model's shapes": self.trainer.shapes_digest(),
+            "the model's shapes": rehearsal.shapes_digest(),
             DATA_SAMPLE: self._fingerprint(sampled=True),
             DATA: self._fingerprint(sampled=False),
             "batch size": self.trainer.task.train_feed.batch_size,
@@ -155,7 +157,7 @@ class Experiment:
             "device": self.trainer.device.type,
         }
         definitions = {each.label: each.definition for each in self.lineup}
-        return Manifest(settings, definitions, self.seeds, sources.modules, self.trainer.first_batch())
+        return Manifest(settings, definitions, self.seeds, sources.modules, rehearsal.first_batch())
 
     def _fingerprint(self, sampled: bool) -> str:
         seed_everything(0)  # A Dataset may augment its items at random.

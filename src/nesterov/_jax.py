@@ -24,4 +24,12 @@ def _spread(value: Any, like: Any) -> Any:
     return jnp.full_like(like, value)  # unlike broadcasting, this keeps the sharding
 
 
-JAX = Library({**like_numpy(jnp), "finite": finite, "spread": _spread}, _cast)
+def _index(shape: tuple[int, ...]) -> Any:
+    """A sum over the axes, which each device can compute for its own shard."""
+    index = jnp.zeros(shape, jnp.int32)
+    for axis, size in enumerate(shape):
+        index = index * size + jax.lax.broadcasted_iota(jnp.int32, shape, axis)
+    return index
+
+
+JAX = Library({**like_numpy(jnp), "finite": finite, "spread": _spread, "index": _index}, _cast)

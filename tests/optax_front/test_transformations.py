@@ -127,7 +127,6 @@ def test_complex_weights():
         (lambda: sgd(0.1, variant="flux"), "unknown variant"),
         (lambda: nadam(0.1, b2=1.0), "b2"),
         (lambda: rmsprop(0.1, decay=1.0, bias_correction=True), r"decay\^t"),
-        (lambda: optax.inject_hyperparams(adam)(0.1).init(jnp.ones(1, "bfloat16")), "b2.*hyperparam_dtype"),
         (lambda: rmsprop(0.1, momentum=0.9, variant="paper"), "no momentum"),
         (lambda: adam(0.1).update(jnp.ones(1), adam(0.1).init(jnp.ones(3))), "shape"),
     ],

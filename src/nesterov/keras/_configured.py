@@ -12,7 +12,7 @@ from nesterov._renames import Renames
 from nesterov.rules import Rule
 
 from ._compiled import CompiledSteps
-from ._settings import DECAY, Settings, added_arguments, restored, saved
+from ._settings import DECAY, STATE_DTYPE, Settings, added_arguments, restored, saved
 from ._state import State
 
 
@@ -86,7 +86,7 @@ class ConfiguredOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             return current
         new = self._checked({**current.arguments, name: value})
         if self._state is not None:
-            if name in self._fixed_once_built:
+            if name in (*self._fixed_once_built, STATE_DTYPE):
                 raise ValueError(f"{name} says what the variables mean, so it cannot change once they are built")
             if lacking := self._state.lacking(new, current):
                 raise _too_late(name, value, f"a variable for {lacking[0]}")

@@ -12,7 +12,7 @@ from nesterov.rules import Rule
 
 from ._configured import common_arguments
 from ._optimizer import RuleOptimizer
-from ._settings import DECAY, added_arguments
+from ._settings import DECAY, STATE_DTYPE, added_arguments
 
 
 class OptimizerFromRule(RuleOptimizer):
@@ -36,7 +36,7 @@ def _signature(rule: Rule) -> inspect.Signature:
         if name in ("lr", DECAY):
             if keyword.kind not in ("number", "any"):
                 raise TypeError(f"Keras takes {name} for a number, but in {rule.__name__} it is not one; rename it")
-        elif hasattr(RuleOptimizer, name) or name == "built" or name.startswith("_"):
+        elif hasattr(RuleOptimizer, name) or name in ("built", STATE_DTYPE) or name.startswith("_"):
             raise TypeError(f"{rule.__name__} has the keyword {name!r}, which this front end has itself; rename it")
     common = {
         name: default for name, default in common_arguments().items() if name != DECAY or DECAY not in rule.keywords

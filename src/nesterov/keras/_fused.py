@@ -12,8 +12,8 @@ from torch import Tensor
 
 from nesterov._torch_compat import FOREACH
 from nesterov.kernels.buffers import Buffers
+from nesterov.kernels.formula import split
 from nesterov.kernels.step import Step
-from nesterov.kernels.tracing import split
 from nesterov.rules import Scalar
 from nesterov.torch._engine.engine import Engine
 from nesterov.torch._engine.member import counter_device
@@ -75,7 +75,9 @@ class FusedStep:
         formula, functions = settings.formula, settings.functions
         key = formula, narrow, tensors, *map(id, functions.values())
         if key not in self._recipes:
-            buffers = Buffers(formula, "float32" if narrow and Buffers(formula).moments else None)
+            buffers = Buffers(
+                formula, settings.state_dtype or ("float32" if narrow and Buffers(formula).moments else None)
+            )
             self._recipes[key] = Recipe(Step(formula), None, formula, buffers, functions, tensors)
         return self._recipes[key]
 

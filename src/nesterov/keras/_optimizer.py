@@ -1,14 +1,17 @@
 """The one adapter from a rule to Keras, which clips, scales, accumulates and averages. The rule takes the step."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import numpy as np
 
 from nesterov import _fallbacks
+from nesterov.kernels import hosted_storage
+from nesterov.kernels.formula import Formula, split
 from nesterov.kernels.hosted import HostedStep, is_linear, reads_weight
-from nesterov.kernels.tracing import Formula, called, split
+from nesterov.kernels.tracing import called
 from nesterov.rules import Array
 
 from . import _private, _tensorflow
@@ -38,6 +41,7 @@ class RuleOptimizer(ConfiguredOptimizer, _private.TakesWholeSteps):
     _calls: tuple[_Call, ...] = ()
     _excluded: Callable[[Variable], bool] | None = None
     _fused: Any = None
+    _chosen_dtype: str | None = None
 
     @property
     def weight_decay(self) -> Any:
@@ -67,7 +71,17 @@ class RuleOptimizer(ConfiguredOptimizer, _private.TakesWholeSteps):
 
     def add_variable(self, shape: Any, initializer: Any = "zeros", dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
         """In 16 bits a second moment underflows or never decays. Keras makes its own variables before `built`."""
-        return super().add_variable(shape, initializer, working_dtype(dtype) if self.built else dtype, *args, **kwargs)
+        dtype = self._chosen_dtype or (working_dtype(dtype) if self.built else dtype)
+        return super().add_variable(shape, initializer, dtype, *args, **kwargs)
+
+    @contextmanager
+    def _making_variables_in(self, dtype: str | None) -> Iterator[None]:
+        """`add_variable_from_reference` takes no dtype."""
+        self._chosen_dtype = dtype
+        try:
+            yield
+        finally:
+            self._chosen_dtype = None
 
     @uncompiled
     def apply(self, grads: Sequence[Array], trainable_variables: Any = None) -> None:
@@ -169,6 +183,9 @@ class RuleOptimizer(ConfiguredOptimizer, _private.TakesWholeSteps):
         weight = tensor(variable, dtype) if reads_weight(formula) or NAME != "tensorflow" else grad
 
         change, new = step.of_tensor(dtype, weight, grad, {name: tensor(slot, dtype) for name, slot in slots.items()})
+        if narrow := {name: slots[name].dtype for name in new if slots[name].dtype == "bfloat16"}:
+            moments, t = {name: tensor(new[name], "float32") for name in narrow}, tensor(self.iterations, "int32") + 1
+            new |= hosted_storage.write(LIBRARY, moments, narrow, t, index)
         if NAME == "tensorflow":
             self.assign_sub(variable, aimed(change) if aimed else change)
             writes = [(slots[name], value) for name, value in new.items()]

@@ -9,20 +9,25 @@ from typing import Any
 import keras
 import numpy as np
 
+from nesterov.kernels.buffers import Buffers
+from nesterov.kernels.formula import Formula, setting, split
 from nesterov.kernels.hosted import shared_scalars
-from nesterov.kernels.tracing import called, outline, setting, split
+from nesterov.kernels.tracing import called, outline
 from nesterov.rules import Array, Rule, look_ahead
 from nesterov.rules.parts import Decay
 from nesterov.schedules import Schedule
 
+from ._back_end import NAME
+
 DECAY = "weight_decay"
 CAUTIOUS = "cautious_decay"
+STATE_DTYPE = "state_dtype"
 
 
 def added_arguments(rule: Rule) -> dict[str, Any]:
     """The arguments that every optimizer here has beyond Keras's, and their defaults, unless the rule has others."""
     has_another = CAUTIOUS in rule.keywords and rule.keywords[CAUTIOUS].default is not False
-    return {**({} if has_another else {CAUTIOUS: False}), **look_ahead.offered_for(rule)}
+    return {**({} if has_another else {CAUTIOUS: False}), **look_ahead.offered_for(rule), STATE_DTYPE: None}
 
 
 class Settings:
@@ -42,6 +47,7 @@ class Settings:
             self.rule.keywords[name].check(keywords[name])
         self.formula, _, self.functions = split(self.rule, self.keywords(1.0, decays=True))
         self.needs = outline(self.formula)
+        self.state_dtype = _state_dtype(self.formula, arguments[STATE_DTYPE])
         self.shared = shared_scalars(self.formula, (setting(DECAY),))
         called(self.formula, self.functions, [1])  # a compiled step cannot raise, so the first values are checked here
 
@@ -56,6 +62,15 @@ class Settings:
         """For a variable that `decays`, or one that is excluded from weight decay."""
         keywords = self._with_rate(learning_rate)
         return keywords if decays and self.decays else keywords | self._without_decay(self.rule)
+
+
+def _state_dtype(formula: Formula, name: Any) -> str | None:
+    """8-bit blocks are cut differently on each back end, so a saved model could not move between them."""
+    if name is None:
+        return None
+    if name != "bfloat16" or NAME not in ("jax", "torch", "tensorflow"):
+        raise ValueError(f'{STATE_DTYPE} must be None or, on JAX, torch and TensorFlow, "bfloat16"; it is {name!r}')
+    return Buffers(formula, name).state_dtype
 
 
 def _is_off(number: Any) -> bool:

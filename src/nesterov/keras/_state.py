@@ -35,7 +35,7 @@ class State:
         for group in [*names, *unnamed]:
             for weight in weights:
                 for name in filter(self.slots.__contains__, group):
-                    self.slots[name].append(_slot(optimizer, weight, group[name], declarations[name]))
+                    self.slots[name].append(_slot(optimizer, weight, group[name], declarations[name], settings))
         self.shared = {name: _scalar(optimizer, name, declarations[name], self.dtype) for name in settings.shared}
         self._indices = {id(alias): index for index, weight in enumerate(weights) for alias in _aliases(weight)}
 
@@ -72,11 +72,12 @@ def _aliases(weight: Variable) -> Sequence[Any]:
     return [weight, *_tensorflow.replicas_of(value_of(weight))] if NAME == "tensorflow" else [weight]
 
 
-def _slot(optimizer: Any, weight: Variable, name: str, declared: Declaration) -> Variable:
+def _slot(optimizer: Any, weight: Variable, name: str, declared: Declaration, settings: Settings) -> Variable:
     if is_overwritten(weight):
         return None
     if isinstance(declared, Moment):
-        return optimizer.add_variable_from_reference(weight, name, _initializer(declared.start, weight))
+        with optimizer._making_variables_in(settings.state_dtype):
+            return optimizer.add_variable_from_reference(weight, name, _initializer(declared.start, weight))
     owner = str(getattr(weight, "path", weight.name)).replace("/", "_").replace(":", "_")
     return _scalar(optimizer, f"{owner}_{name}", declared, weight.dtype)
 

@@ -21,6 +21,9 @@ def library() -> Library:
         **{"eq": tf.equal, "ne": tf.not_equal, "where": tf.where, "sum": tf.reduce_sum, "max": tf.reduce_max},
         "finite": lambda x: tf.where(tf.math.is_inf(x), tf.zeros((), x.dtype), x),
         "spread": lambda value, like: tf.broadcast_to(value, tf.shape(like)),
+        "shr": tf.bitwise.right_shift,
+        "bitcast": tf.bitcast,
+        "index": lambda shape: tf.reshape(tf.range(math.prod(shape)), shape),
     }
     return Library(operations, lambda x, dtype: tf.cast(tf.convert_to_tensor(x), dtype))
 

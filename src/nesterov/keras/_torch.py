@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nesterov.kernels.evaluation import Library, like_numpy
+from nesterov.kernels.plain.operations import ON_TENSORS, largest
 
 
 def _cast(x: Any, dtype: str) -> Tensor:
@@ -23,9 +24,11 @@ def _widest(dtype: str, beside: Tensor) -> str:
 TORCH = Library(
     {
         **like_numpy(torch),
-        "sign": lambda x: torch.where(x.isnan(), x, x.sign()),
-        "max": lambda x: x.max() if x.numel() else x.new_full((), -math.inf),
+        "sign": ON_TENSORS["sign"],
+        "max": largest,
         "spread": lambda value, like: value.expand(like.shape),
+        "bitcast": lambda x, dtype: x.view(getattr(torch, dtype)),
+        "index": lambda shape: keras.ops.arange(math.prod(shape), dtype="int32").reshape(shape),
     },
     _cast,
 )

@@ -44,11 +44,13 @@ class Adam(Optimizer):
         cautious_decay: bool = False,
         look_ahead: float | None = None,
         look_ahead_decay: float | None = None,
+        state_dtype: str | None = None,
     ) -> None:
         super().__init__(
             params, maximize, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad,
             decoupled_weight_decay=decoupled_weight_decay, variant=variant, momentum_schedule=momentum_schedule,
             cautious_decay=cautious_decay, look_ahead=look_ahead, look_ahead_decay=look_ahead_decay,
+            state_dtype=state_dtype,
         )  # fmt: skip
 
 
@@ -79,11 +81,12 @@ class AdamW(Adam):
         cautious_decay: bool = False,
         look_ahead: float | None = None,
         look_ahead_decay: float | None = None,
+        state_dtype: str | None = None,
     ) -> None:
         super().__init__(
             params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True,
             variant=variant, momentum_schedule=momentum_schedule, cautious_decay=cautious_decay, look_ahead=look_ahead,
-            look_ahead_decay=look_ahead_decay,
+            look_ahead_decay=look_ahead_decay, state_dtype=state_dtype,
         )  # fmt: skip
 
 
@@ -116,10 +119,12 @@ class Adamax(Optimizer):
         momentum_schedule: MomentumSchedule = None,
         look_ahead: float | None = None,
         look_ahead_decay: float | None = None,
+        state_dtype: str | None = None,
     ) -> None:
         super().__init__(
             params, maximize, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, variant=variant,
             momentum_schedule=momentum_schedule, look_ahead=look_ahead, look_ahead_decay=look_ahead_decay,
+            state_dtype=state_dtype,
         )  # fmt: skip
 
 
@@ -157,12 +162,13 @@ class NAdam(Optimizer):
         cautious_decay: bool = False,
         look_ahead: float | None = None,
         look_ahead_decay: float | None = None,
+        state_dtype: str | None = None,
     ) -> None:
         super().__init__(
             params, maximize, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, momentum_decay=momentum_decay,
             decoupled_weight_decay=decoupled_weight_decay, nesterov=True, variant=variant,
             momentum_schedule=momentum_schedule, cautious_decay=cautious_decay, look_ahead=look_ahead,
-            look_ahead_decay=look_ahead_decay,
+            look_ahead_decay=look_ahead_decay, state_dtype=state_dtype,
         )  # fmt: skip
 
 
@@ -192,11 +198,12 @@ class NAdamW(NAdam):
         cautious_decay: bool = False,
         look_ahead: float | None = None,
         look_ahead_decay: float | None = None,
+        state_dtype: str | None = None,
     ) -> None:
         super().__init__(
             params, lr, betas, eps, weight_decay, decoupled_weight_decay=True, maximize=maximize, variant=variant,
             momentum_schedule=momentum_schedule, cautious_decay=cautious_decay, look_ahead=look_ahead,
-            look_ahead_decay=look_ahead_decay,
+            look_ahead_decay=look_ahead_decay, state_dtype=state_dtype,
         )  # fmt: skip
 
 
@@ -248,11 +255,12 @@ class AdEMAMix(Optimizer):
         cautious_decay: bool = False,
         look_ahead: float | None = None,
         look_ahead_decay: float | None = None,
+        state_dtype: str | None = None,
     ) -> None:
         super().__init__(
             params, maximize, lr=lr, betas=betas, alpha=alpha, beta3_warmup=beta3_warmup, alpha_warmup=alpha_warmup,
             eps=eps, weight_decay=weight_decay, momentum_schedule=momentum_schedule, cautious_decay=cautious_decay,
-            look_ahead=look_ahead, look_ahead_decay=look_ahead_decay,
+            look_ahead=look_ahead, look_ahead_decay=look_ahead_decay, state_dtype=state_dtype,
         )  # fmt: skip
 
 
@@ -288,9 +296,10 @@ class RMSprop(Optimizer):
         momentum_schedule: MomentumSchedule = None,
         look_ahead: float | None = None,
         look_ahead_decay: float | None = None,
+        state_dtype: str | None = None,
     ) -> None:
         super().__init__(
             params, maximize, lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum or None,
             centered=centered, variant=variant, momentum_schedule=momentum_schedule, look_ahead=look_ahead,
-            look_ahead_decay=look_ahead_decay,
+            look_ahead_decay=look_ahead_decay, state_dtype=state_dtype,
         )  # fmt: skip

@@ -11,13 +11,14 @@ import numpy as np
 
 from nesterov import _fallbacks
 from nesterov.kernels import cpu
-from nesterov.kernels.evaluation import NUMPY, Evaluation
+from nesterov.kernels.formula import setting
 from nesterov.kernels.graph import GAIN, PRESENT, WORKSPACE, graph_of
 from nesterov.kernels.namespace import SIZE
 from nesterov.kernels.nodes import Operand, Scope
 from nesterov.kernels.step import Step
-from nesterov.kernels.tracing import outline, setting
+from nesterov.kernels.tracing import outline
 
+from ._evaluation import evaluate
 from ._memory import Array, Footprint, flat
 from ._slot import Slot
 
@@ -158,7 +159,7 @@ class _PlainCall(Call):
         inputs = {place: self._inputs(place) for place, slot in enumerate(self._slots) if slot.is_present()}
         for one_pass in self._graph.passes[:-1]:
             for own in inputs.values():
-                _evaluate(one_pass, own)
+                evaluate(one_pass, own)
             if one_pass.stores:
                 self._apply()
         return partial(self._finish, inputs)
@@ -174,15 +175,5 @@ class _PlainCall(Call):
 
     def _finish(self, inputs: dict[int, dict[str, Any]]) -> None:
         for place, own in inputs.items():
-            _evaluate(self._graph.passes[-1], own)
+            evaluate(self._graph.passes[-1], own)
             self._slots[place].view[...] = self._slots[place].dense
-
-
-def _evaluate(one_pass: Any, inputs: dict[str, Any]) -> None:
-    index = lambda: np.arange(inputs["weight"].size).astype(np.int32)  # noqa: E731
-    value = Evaluation(NUMPY, lambda operand: inputs[operand.name] if operand else index())
-    with np.errstate(all="ignore"):
-        for reduction in one_pass.reductions:
-            inputs[reduction.total.name] = np.float64(NUMPY.operations[reduction.op](value(reduction.of)))
-        for operand, result in [(operand, np.array(value(node))) for operand, node in one_pass.stores.items()]:
-            inputs[operand.name][...] = result

@@ -18,7 +18,7 @@ def _state_arrays(slots: Sequence[Slot]) -> dict[str, Array]:
     return {f"{slot.key}.{name}": array for slot in slots for name, array in slot.state.items()}
 
 
-def write(header: Mapping[str, str], lr: float, slots: Sequence[Slot]) -> dict[str, Array]:
+def write(header: Mapping[str, Any], lr: float, slots: Sequence[Slot]) -> dict[str, Array]:
     entries = {"format": FORMAT, **header, "lr": float(lr), **_state_arrays(slots)}
     return {name: np.array(value) for name, value in entries.items()}
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from nesterov._classes import made_class, require_rule, signature_of
 from nesterov.kernels.buffers import Buffers
+from nesterov.kernels.formula import split
 from nesterov.kernels.step import Step
-from nesterov.kernels.tracing import called, outline, split
+from nesterov.kernels.tracing import called, outline
 from nesterov.kernels.whole import ProcessLock, holding_signals, natively
 from nesterov.rules import Rule, look_ahead
 
@@ -27,12 +28,13 @@ class Optimizer:
 
     Arguments and defaults are those of the class of the same name in `nesterov.torch`. `variant` says whose
     formula to follow. `momentum_schedule` is a function from the step t = 1, 2, ... to μ_t. `look_ahead_decay`
-    is 0.99 unless it is given. Of all the settings, `lr` alone can be assigned later.
+    is 0.99 unless it is given. `state_dtype` is "bfloat16" or "int8" for moments that take less memory.
+    Of all the settings, `lr` alone can be assigned later.
     """
 
     _rule: ClassVar[Rule]
 
-    def __init__(self, params: Weights, maximize: bool = False, **keywords: Any) -> None:
+    def __init__(self, params: Weights, maximize: bool = False, state_dtype: Any = None, **keywords: Any) -> None:
         rule, keywords = look_ahead.as_asked(self._rule, keywords)
         rule.check(keywords)
         if not isinstance(maximize, int | np.bool_):
@@ -47,7 +49,8 @@ class Optimizer:
         self._keywords, self._maximize = {**rule.defaults, **keywords}, bool(maximize)
         self._formula, numbers, self._functions = split(rule, keywords)
         self._calls_functions = bool(outline(self._formula).calls)
-        buffers = Buffers(self._formula)
+        self._state_dtype = state_dtype if isinstance(state_dtype, str | None) else np.dtype(state_dtype).name
+        buffers = Buffers(self._formula, self._state_dtype)
         self._slots = [Slot(key, weight, buffers) for key, weight in weights.items()]
         self._calls: list[Call] = calls_for(Step(self._formula, self._maximize), self._slots, self._functions)
         self._is_native = all(call.is_native for call in self._calls)
@@ -122,7 +125,10 @@ class Optimizer:
         return listed
 
     def _header(self) -> dict[str, Any]:
-        return {"optimizer": type(self).__name__, "variant": self._keywords.get("variant") or ""}
+        header = {"optimizer": type(self).__name__, "variant": self._keywords.get("variant") or ""}
+        if self._state_dtype:
+            header["state_dtype"] = self._state_dtype
+        return header | {f"{slot.key}.block_order": slot.block_order for slot in self._slots if slot.block_order}
 
     def state_dict(self) -> dict[str, Array]:
         """A copy of the state and the learning rate. Save it with `np.savez(path, **optimizer.state_dict())`."""
@@ -142,7 +148,7 @@ class Optimizer:
         return {
             "params": self.params,
             "maximize": self._maximize,
-            "keywords": self._keywords,
+            "keywords": self._keywords | {"state_dtype": self._state_dtype},
             "state": self.state_dict(),
         }
 
@@ -154,7 +160,7 @@ class Optimizer:
 
 @cache
 def from_rule(rule: Rule) -> type[Any]:
-    """An optimizer class whose keywords are the rule's, `maximize`, `look_ahead` and `look_ahead_decay`.
+    """An optimizer class whose keywords are the rule's, `maximize`, `state_dtype`, `look_ahead` and `look_ahead_decay`.
 
     Examples:
         >>> from nesterov.rules import rule
@@ -167,5 +173,6 @@ def from_rule(rule: Rule) -> type[Any]:
         array([-0.5,  0.5])
     """
     require_rule(rule)
-    signature = signature_of(rule, ["self", "params"], {"maximize": False, **look_ahead.offered_for(rule)})
+    added = {"maximize": False, "state_dtype": None, **look_ahead.offered_for(rule)}
+    signature = signature_of(rule, ["self", "params"], added)
     return made_class(from_rule, rule, Optimizer, signature, Optimizer.__init__)  # type: ignore[no-any-return]

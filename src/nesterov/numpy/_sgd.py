@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from nesterov.kernels.evaluation import NUMPY, Evaluation
-from nesterov.kernels.tracing import STEP, called, on_placeholders, split
+from nesterov.kernels.formula import split
+from nesterov.kernels.tracing import STEP, called, on_placeholders
 from nesterov.rules.momentum import nag, point_ahead, sgd
 
 from ._optimizer import MomentumSchedule, Optimizer, Weights
@@ -44,6 +45,7 @@ class SGD(Optimizer):
         momentum_schedule: MomentumSchedule = None,
         look_ahead: float | None = None,
         look_ahead_decay: float | None = None,
+        state_dtype: str | None = None,
     ) -> None:
         if (nesterov or dampening) and not momentum and momentum_schedule is None:
             raise ValueError("nesterov and dampening need a momentum or a momentum_schedule")
@@ -52,7 +54,7 @@ class SGD(Optimizer):
         super().__init__(
             params, maximize, lr=lr, momentum=momentum or None, dampening=dampening or None, weight_decay=weight_decay,
             nesterov=nesterov, variant=variant, momentum_schedule=momentum_schedule, look_ahead=look_ahead,
-            look_ahead_decay=look_ahead_decay,
+            look_ahead_decay=look_ahead_decay, state_dtype=state_dtype,
         )  # fmt: skip
 
 
@@ -86,10 +88,12 @@ class NAG(Optimizer):
         momentum_schedule: MomentumSchedule = None,
         look_ahead: float | None = None,
         look_ahead_decay: float | None = None,
+        state_dtype: str | None = None,
     ) -> None:
         super().__init__(
             params, maximize, lr=lr, momentum=momentum, weight_decay=weight_decay, variant=variant,
             momentum_schedule=momentum_schedule, look_ahead=look_ahead, look_ahead_decay=look_ahead_decay,
+            state_dtype=state_dtype,
         )  # fmt: skip
 
     def point_ahead(self) -> Any:
@@ -98,9 +102,9 @@ class NAG(Optimizer):
         settings = {operand.name: number for operand, number in zip(formula.settings(), numbers, strict=True)}
 
         def ahead(slot: Slot) -> Any:
-            t, m = int(slot.state["step"]) + 1, slot.state["momentum_buffer"]
+            t, m = int(slot.state["step"]) + 1, slot.moment("momentum_buffer")
             momenta = {name: value for name, (value,) in called(formula, functions, [t]).items()}
-            inputs = {**settings, **momenta, **slot.state, STEP.name: t}
+            inputs = {**settings, **momenta, **slot.state, "momentum_buffer": m, STEP.name: t}
             shift = on_placeholders(formula, m.real.dtype.name).change.node
             return np.asarray(slot.view - Evaluation(NUMPY, lambda operand: inputs[operand.name])(shift))
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from nesterov.kernels.buffers import Buffers
-from nesterov.kernels.nodes import Operand, Scope
+from nesterov.kernels.buffers import MIN_QUANTIZED, Buffers
+from nesterov.kernels.nodes import BLOCK, Operand, Scope
 
+from ._evaluation import decoded_moment, fill_moment, held_as
 from ._memory import Array, Footprint, is_dense, pin
 
 _DTYPES = ("float16", "float32", "float64", "complex64", "complex128")
@@ -26,30 +27,46 @@ class Slot:
         self.shape = self.dense.shape
 
         self.grad_dtype = np.result_type(self.dense, np.float32)
-        self.state = {
-            o.name: self._first_state(o, buffers) for o in buffers.beside(self.dense.real.dtype.name, False).values()
-        }
-        self._scalars = {"step", *buffers.scalars}
+        if buffers.state_dtype and np.iscomplexobj(weight):
+            raise TypeError(f"weight {key!r} is complex, so it cannot have a state_dtype")
+        self._operands = buffers.beside(self.dense.real.dtype.name, weight.size >= MIN_QUANTIZED)
+        self.state = self._first_state(buffers)
+        is_coded = any(operand.scope == Scope.BLOCK for operand in self._operands.values())
+        self.block_order = [*map(int, np.argsort(self.dense.strides, stable=True))] if is_coded else None
         self._grad_strides = np.empty_like(self.dense, self.grad_dtype).strides
         self._is_copied = True
         self._grad_cell, self._present_cell = np.zeros(1, np.int64).data, np.zeros(1).data
         self._scratch: tuple[Array, int] | None = None
 
-    def _first_state(self, operand: Operand, buffers: Buffers) -> Array:
-        if operand.scope == Scope.SCALAR:  # float32 would stop counting at 2^24, a minute's worth of steps
-            return np.array(float(buffers.scalars[operand.name].start) if operand.name in buffers.scalars else 0.0)
-        array, start = np.zeros_like(self.dense, self.grad_dtype), buffers.moments[operand.name].start
-        if start == "weight":
-            array[...] = np.where(np.isinf(self.view), 0, self.view)  # as a rule sees it
-        elif start:
-            array[...] = start * (1 + 1j) if np.iscomplexobj(array) else start
-        return array
+    def _first_state(self, buffers: Buffers) -> dict[str, Array]:
+        state = {}
+        for name, operand in self._operands.items():
+            if operand.scope == Scope.SCALAR:  # float32 would stop counting at 2^24, a minute's worth of steps
+                state[name] = np.array(float(buffers.scalars[name].start) if name in buffers.scalars else 0.0)
+            elif operand.scope == Scope.BLOCK:
+                state[name] = np.zeros(-(-self.dense.size // BLOCK), operand.dtype)
+            else:
+                dtype = held_as(operand.dtype) if buffers.state_dtype else self.grad_dtype
+                state[name] = np.zeros_like(self.dense, dtype)
+        for name, moment in buffers.moments.items():
+            if moment.start == "weight":
+                state[name][...] = np.where(np.isinf(self.view), 0, self.view)  # as a rule sees it
+            elif moment.start and np.iscomplexobj(state[name]):
+                state[name][...] = moment.start * (1 + 1j)
+            elif moment.start:
+                fill_moment(name, moment.start, self._operands, state)
+        return state
+
+    def moment(self, name: str) -> Array:
+        """Its values as floats."""
+        return decoded_moment(name, self._operands, self.state)
 
     def operands(self) -> dict[Operand, Array]:
         """Complex numbers count as pairs of real ones."""
-        return {
-            Operand(name, array.real.dtype.name, Scope.SCALAR if name in self._scalars else Scope.ELEMENT): array
-            for name, array in {"weight": self.dense, **self.state}.items()
+        weight = {Operand("weight", self.dense.real.dtype.name, Scope.ELEMENT): self.dense}
+        return weight | {
+            operand._replace(dtype="float64") if operand.scope == Scope.SCALAR else operand: self.state[name]
+            for name, operand in self._operands.items()
         }
 
     def avoid(self, written: Footprint) -> None:

@@ -9,10 +9,12 @@ from ._adam import adam, adamax, adamw, nadam, nadamax, nadamw
 from ._ademamix import ademamix
 from ._from_rule import from_rule
 from ._momentum import rmsprop, sgd
+from ._rounding import stochastic_rounding
 from ._schedule_free import schedule_free_adamw, schedule_free_eval_params, schedule_free_sgd
-from ._transform import RuleState, ScaleByNadamState, ScheduledTraceState
+from ._transform import RoundingState, RuleState, ScaleByNadamState, ScheduledTraceState
 
 __all__ = [
+    "RoundingState",
     "RuleState",
     "ScaleByNadamState",
     "ScheduledTraceState",
@@ -29,4 +31,5 @@ __all__ = [
     "schedule_free_eval_params",
     "schedule_free_sgd",
     "sgd",
+    "stochastic_rounding",
 ]

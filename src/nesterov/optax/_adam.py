@@ -16,14 +16,14 @@ _RENAMES = Renames(b1="betas[0]", b2="betas[1]")
 _FIELDS = {"exp_avg": "mu", "exp_avg_sq": "nu", "exp_inf": "nu", "mu_product": "mu_product"}
 
 
-def _scale_by(rule: Rule, mu_dtype: Any, **arguments: Any) -> optax.GradientTransformation:
+def _scale_by(rule: Rule, mu_dtype: Any, state_dtype: Any, **arguments: Any) -> optax.GradientTransformation:
     formula, keywords = checked(rule, _RENAMES, **arguments)
     state_type = ScaleByNadamState if "mu_product" in outline(formula).state else optax.ScaleByAdamState
-    return rule_link(rule, keywords, state_type, _FIELDS, mu_dtype)
+    return rule_link(rule, keywords, state_type, _FIELDS, mu_dtype, state_dtype)
 
 
-def _scale_by_adam(mu_dtype: Any, eps_root: Array, **arguments: Any) -> optax.GradientTransformation:
-    return _scale_by(adaptive.adam, mu_dtype, eps_root=unless_zero(eps_root), **arguments)
+def _scale_by_adam(mu_dtype: Any, state_dtype: Any, eps_root: Array, **arguments: Any) -> optax.GradientTransformation:
+    return _scale_by(adaptive.adam, mu_dtype, state_dtype, eps_root=unless_zero(eps_root), **arguments)
 
 
 def adam(
@@ -39,6 +39,7 @@ def adam(
     momentum_schedule: MomentumSchedule = None,
     look_ahead: NumberOrSchedule = None,
     look_ahead_decay: NumberOrSchedule = None,
+    state_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam (Kingma and Ba, 2015), in place of `optax.adam`.
 
@@ -46,7 +47,8 @@ def adam(
         θ −= α · m / (1 − β^t) / (√(n / (1 − ν^t) + eps_root) + ε)
 
     `variant` is "optax", "torch" or "paper" (as above) or "keras" (ε is added before the bias correction).
-    `momentum_schedule` maps the step t = 1, 2, ..., as a JAX array, to μ_t.
+    `momentum_schedule` maps the step t = 1, 2, ..., as a JAX array, to μ_t. `state_dtype` is "bfloat16" or "int8"
+    for moments that take less memory, and are rounded without bias.
 
     Examples:
         >>> optimizer = adam(0.1)
@@ -55,11 +57,11 @@ def adam(
         -0.1
     """
     direction = _scale_by_adam(
-        mu_dtype, eps_root, b1=b1, b2=b2, eps=eps, nesterov=nesterov, variant=variant,
+        mu_dtype, state_dtype, eps_root, b1=b1, b2=b2, eps=eps, nesterov=nesterov, variant=variant,
         momentum_schedule=momentum_schedule,
     )  # fmt: skip
     links = [direction, optax.scale_by_learning_rate(learning_rate)]
-    return chained(links, learning_rate, look_ahead, look_ahead_decay)
+    return chained(links, learning_rate, look_ahead, look_ahead_decay, state_dtype)
 
 
 def adamw(
@@ -78,6 +80,7 @@ def adamw(
     cautious_decay: bool = False,
     look_ahead: NumberOrSchedule = None,
     look_ahead_decay: NumberOrSchedule = None,
+    state_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), in place of `optax.adamw`.
 
@@ -90,11 +93,11 @@ def adamw(
         -0.15
     """
     direction = _scale_by_adam(
-        mu_dtype, eps_root, b1=b1, b2=b2, eps=eps, nesterov=nesterov, variant=variant,
+        mu_dtype, state_dtype, eps_root, b1=b1, b2=b2, eps=eps, nesterov=nesterov, variant=variant,
         momentum_schedule=momentum_schedule,
     )  # fmt: skip
     links = [direction, decay_link(weight_decay, mask, cautious_decay), optax.scale_by_learning_rate(learning_rate)]
-    return chained(links, learning_rate, look_ahead, look_ahead_decay)
+    return chained(links, learning_rate, look_ahead, look_ahead_decay, state_dtype)
 
 
 def nadam(
@@ -110,6 +113,7 @@ def nadam(
     momentum_schedule: MomentumSchedule = None,
     look_ahead: NumberOrSchedule = None,
     look_ahead_decay: NumberOrSchedule = None,
+    state_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam with Nesterov momentum (Dozat, 2016), in place of `optax.nadam`.
 
@@ -127,6 +131,7 @@ def nadam(
     return adam(
         learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, variant=variant,
         momentum_schedule=momentum_schedule, look_ahead=look_ahead, look_ahead_decay=look_ahead_decay,
+        state_dtype=state_dtype,
     )  # fmt: skip
 
 
@@ -146,6 +151,7 @@ def nadamw(
     cautious_decay: bool = False,
     look_ahead: NumberOrSchedule = None,
     look_ahead_decay: NumberOrSchedule = None,
+    state_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`nadam` with decoupled weight decay, in place of `optax.nadamw`.
 
@@ -162,7 +168,7 @@ def nadamw(
     return adamw(
         learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask, nesterov=nesterov, variant=variant,
         momentum_schedule=momentum_schedule, cautious_decay=cautious_decay, look_ahead=look_ahead,
-        look_ahead_decay=look_ahead_decay,
+        look_ahead_decay=look_ahead_decay, state_dtype=state_dtype,
     )  # fmt: skip
 
 
@@ -177,6 +183,7 @@ def adamax(
     momentum_schedule: MomentumSchedule = None,
     look_ahead: NumberOrSchedule = None,
     look_ahead_decay: NumberOrSchedule = None,
+    state_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam with the infinity norm (Kingma and Ba, 2015), in place of `optax.adamax`.
 
@@ -191,11 +198,11 @@ def adamax(
         -0.1
     """
     direction = _scale_by(
-        adaptive.adamax, None, b1=b1, b2=b2, eps=eps, nesterov=nesterov, variant=variant,
+        adaptive.adamax, None, state_dtype, b1=b1, b2=b2, eps=eps, nesterov=nesterov, variant=variant,
         momentum_schedule=momentum_schedule,
     )  # fmt: skip
     links = [direction, optax.scale_by_learning_rate(learning_rate)]
-    return chained(links, learning_rate, look_ahead, look_ahead_decay)
+    return chained(links, learning_rate, look_ahead, look_ahead_decay, state_dtype)
 
 
 def nadamax(
@@ -208,6 +215,7 @@ def nadamax(
     momentum_schedule: MomentumSchedule = None,
     look_ahead: NumberOrSchedule = None,
     look_ahead_decay: NumberOrSchedule = None,
+    state_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adamax with Nesterov momentum, as Dozat (2016) suggests. Its variants and N are `nadam`'s.
 
@@ -221,5 +229,5 @@ def nadamax(
     """
     return adamax(
         learning_rate, b1, b2, eps, nesterov=True, variant=variant, momentum_schedule=momentum_schedule,
-        look_ahead=look_ahead, look_ahead_decay=look_ahead_decay,
+        look_ahead=look_ahead, look_ahead_decay=look_ahead_decay, state_dtype=state_dtype,
     )  # fmt: skip

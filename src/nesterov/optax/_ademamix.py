@@ -8,7 +8,7 @@ from nesterov._renames import Renames
 from nesterov.rules import Array
 from nesterov.rules.ademamix import ademamix as ademamix_rule
 
-from ._keywords import at_start, check, unless_zero
+from ._keywords import check, unless_zero
 from ._links import NumberOrSchedule, chained, decay_link, rule_link
 
 _RENAMES = Renames(b1="betas[0]", b2="betas[1]", b3="betas[2]")
@@ -32,6 +32,7 @@ def ademamix(
     cautious_decay: bool = False,
     look_ahead: NumberOrSchedule = None,
     look_ahead_decay: NumberOrSchedule = None,
+    state_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """AdamW with a second, slow mean (Pagliardini, Ablin and Grangier, 2024), in place of `optax.contrib.ademamix`.
 
@@ -51,7 +52,7 @@ def ademamix(
         "lr": 1.0, "betas": (b1, b2, b3), "alpha": alpha, "beta3_warmup": beta3_warmup, "alpha_warmup": alpha_warmup,
         "eps": eps, "eps_root": unless_zero(eps_root),
     }  # fmt: skip
-    check(ademamix_rule, at_start(ademamix_rule, keywords), _RENAMES, lenient=False)
-    direction = rule_link(ademamix_rule, keywords, optax.contrib.ScaleByAdemamixState, _FIELDS, mu_dtype)
+    check(ademamix_rule, keywords, _RENAMES, lenient=False)
+    direction = rule_link(ademamix_rule, keywords, optax.contrib.ScaleByAdemamixState, _FIELDS, mu_dtype, state_dtype)
     links = [direction, decay_link(weight_decay, mask, cautious_decay), optax.scale_by_learning_rate(learning_rate)]
-    return chained(links, learning_rate, look_ahead, look_ahead_decay)
+    return chained(links, learning_rate, look_ahead, look_ahead_decay, state_dtype)

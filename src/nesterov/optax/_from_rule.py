@@ -12,13 +12,15 @@ from nesterov._renames import Renames
 from nesterov.rules import Rule, look_ahead
 
 from ._adapter import scale_by_rule
-from ._keywords import at_start, check
+from ._keywords import check
 
 
 def _signature(rule: Rule) -> inspect.Signature:
     """Both names of the rate default to None, as `inject_hyperparams` passes every argument that it finds here."""
     defaults = {name: None if name == "lr" else keyword.default for name, keyword in rule.keywords.items()}
-    defaults |= look_ahead.offered_for(rule)
+    if "state_dtype" in defaults:
+        raise TypeError(f"{rule.__name__} has the keyword 'state_dtype', which this front end has itself; rename it")
+    defaults |= {**look_ahead.offered_for(rule), "state_dtype": None}
     parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=x) for name, x in defaults.items()]
     if "lr" in defaults:
         if "learning_rate" in defaults:
@@ -29,7 +31,7 @@ def _signature(rule: Rule) -> inspect.Signature:
 
 @cache
 def from_rule(rule: Rule) -> Callable[..., optax.GradientTransformationExtraArgs]:
-    """A function like `optax.adam`, whose keywords are the rule's, `look_ahead` and `look_ahead_decay`.
+    """A function like `optax.adam`, whose keywords are the rule's, `look_ahead`, `look_ahead_decay` and `state_dtype`.
 
     `lr` may also be given as `learning_rate`, or by position. Any number may be one of optax's schedules.
 
@@ -51,7 +53,7 @@ def from_rule(rule: Rule) -> Callable[..., optax.GradientTransformationExtraArgs
             keywords = signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise TypeError(f"{rule.__name__}() {error}") from None
-        renames = Renames()
+        renames, state_dtype = Renames(), keywords.pop("state_dtype", None)
         if "lr" in rule.keywords:
             rates = {name: rate for name in ("learning_rate", "lr") if (rate := keywords.pop(name, None)) is not None}
             if len(rates) > 1:
@@ -59,8 +61,8 @@ def from_rule(rule: Rule) -> Callable[..., optax.GradientTransformationExtraArgs
             renames = Renames(**dict.fromkeys(rates, "lr"))
             keywords |= renames.keywords(rates)
         whole, given = look_ahead.as_asked(rule, keywords)
-        check(whole, at_start(whole, given), renames, lenient=False)
-        return optax.chain(scale_by_rule(whole, given), optax.scale(-1))
+        check(whole, given, renames, lenient=False)
+        return optax.chain(scale_by_rule(whole, given, state_dtype=state_dtype), optax.scale(-1))
 
     optimizer.__name__ = optimizer.__qualname__ = rule.__name__
     optimizer.__doc__ = rule.__doc__

@@ -15,8 +15,9 @@ import optax
 from nesterov import rules
 from nesterov._jax import finite
 from nesterov._renames import Renames
+from nesterov.kernels.formula import Formula, setting, split
 from nesterov.kernels.nodes import operands_of
-from nesterov.kernels.tracing import Formula, on_placeholders, outline, setting, split
+from nesterov.kernels.tracing import on_placeholders, outline
 from nesterov.rules import Array, NonNegative, Rule
 from nesterov.rules.look_ahead import as_asked
 from nesterov.rules.parts import allows_decay
@@ -37,14 +38,23 @@ def checked(rule: Rule, renames: Renames, **arguments: Any) -> tuple[Formula, di
 
 
 def rule_link(
-    rule: Rule, keywords: Mapping[str, Any], state_type: Any, fields: Mapping[str, str], dtype: Any, **starts: Array
+    rule: Rule,
+    keywords: Mapping[str, Any],
+    state_type: Any,
+    fields: Mapping[str, str],
+    mean_dtype: Any,
+    state_dtype: Any,
+    **starts: Array,
 ) -> optax.GradientTransformation:
-    """A rule as a link whose state is a `state_type`, with its means in `dtype`.
+    """A rule as a link whose state is a `state_type`, unless a `state_dtype` asks for more than that can hold.
 
-    `fields` names the field for each piece of the rule's state. `starts` has first values for fields that the rule
+    `fields` names the field for each piece of the rule's state. `starts` has first values for pieces that the rule
     would start elsewhere, or does not have.
     """
-    link, names = scale_by_rule(rule, keywords, dtype), outline(split(rule, at_start(rule, keywords))[0]).state
+    link = scale_by_rule(rule, keywords, mean_dtype, state_dtype, starts)
+    if state_dtype is not None:
+        return link
+    names = outline(split(rule, at_start(rule, keywords))[0]).state
     other_counts = [field for field in state_type._fields if field.startswith("count_")]
 
     def packed(state: RuleState, others: Mapping[str, Any]) -> Any:
@@ -53,8 +63,10 @@ def rule_link(
         return state_type(*[values[field] for field in state_type._fields])
 
     def init(params: optax.Params) -> Any:
-        state = packed(link.init(params), dict.fromkeys(starts, jnp.zeros([])))
-        return state._replace(**{name: optax.tree.full_like(getattr(state, name), x) for name, x in starts.items()})
+        lacking = {
+            fields[name]: jnp.full([], x, jnp.result_type(float)) for name, x in starts.items() if name not in names
+        }
+        return packed(link.init(params), lacking)
 
     def update(updates: optax.Updates, state: Any, params: optax.Params = None) -> tuple[optax.Updates, Any]:
         held = state._asdict()
@@ -106,11 +118,12 @@ def chained(
     learning_rate: optax.ScalarOrSchedule,
     look_ahead: NumberOrSchedule,
     look_ahead_decay: NumberOrSchedule,
+    state_dtype: Any,
 ) -> optax.GradientTransformationExtraArgs:
     """The links of a whole step, and after them any look-ahead."""
     given = {"lr": learning_rate, "look_ahead": look_ahead, "look_ahead_decay": look_ahead_decay}
     rule, keywords = as_asked(_finished, given)
     if rule is _finished:
         return optax.chain(*links)
-    check(rule, at_start(rule, keywords), Renames(learning_rate="lr"), lenient=False)
-    return optax.chain(*links, scale_by_rule(rule, keywords))
+    check(rule, keywords, Renames(learning_rate="lr"), lenient=False)
+    return optax.chain(*links, scale_by_rule(rule, keywords, state_dtype=state_dtype))

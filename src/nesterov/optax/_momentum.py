@@ -18,14 +18,14 @@ _TRACE_FIELDS = {"momentum_buffer": "trace", "mu_product": "mu_product"}
 _RMS_FIELDS = {"square_avg": "nu", "grad_avg": "mu"}
 
 
-def _trace(dtype: Any, **arguments: Any) -> optax.GradientTransformation:
+def _trace(dtype: Any, state_dtype: Any, **arguments: Any) -> optax.GradientTransformation:
     formula, keywords = checked(sgd_rule, _RENAMES, **arguments)
     needs = outline(formula)
     if not needs.state:
         return optax.identity()
     if needs.reads_step or "mu_product" in needs.state:
-        return rule_link(sgd_rule, keywords, ScheduledTraceState, _TRACE_FIELDS, dtype, mu_product=1.0)
-    return rule_link(sgd_rule, keywords, optax.TraceState, _TRACE_FIELDS, dtype)
+        return rule_link(sgd_rule, keywords, ScheduledTraceState, _TRACE_FIELDS, dtype, state_dtype, mu_product=1.0)
+    return rule_link(sgd_rule, keywords, optax.TraceState, _TRACE_FIELDS, dtype, state_dtype)
 
 
 def sgd(
@@ -38,6 +38,7 @@ def sgd(
     momentum_schedule: MomentumSchedule = None,
     look_ahead: NumberOrSchedule = None,
     look_ahead_decay: NumberOrSchedule = None,
+    state_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Gradient descent with classical (Polyak, 1964) or Nesterov momentum, in place of `optax.sgd`.
 
@@ -52,11 +53,12 @@ def sgd(
         >>> round(float(update), 3)
         -0.19
     """
-    trace = _trace(
-        accumulator_dtype, momentum=momentum, nesterov=nesterov, variant=variant, momentum_schedule=momentum_schedule
-    )
+    if state_dtype is not None and all(each is None for each in (momentum, momentum_schedule, look_ahead)):
+        raise ValueError("state_dtype was given, but with these settings there is no state to store")
+    momenta = {"momentum": momentum, "nesterov": nesterov, "momentum_schedule": momentum_schedule}
+    trace = _trace(accumulator_dtype, state_dtype, variant=variant, **momenta)
     links = with_rate(sgd_rule, variant, trace, learning_rate)
-    return chained(links, learning_rate, look_ahead, look_ahead_decay)
+    return chained(links, learning_rate, look_ahead, look_ahead_decay, state_dtype)
 
 
 def rmsprop(
@@ -74,6 +76,7 @@ def rmsprop(
     momentum_schedule: MomentumSchedule = None,
     look_ahead: NumberOrSchedule = None,
     look_ahead_decay: NumberOrSchedule = None,
+    state_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """RMSprop (Tieleman and Hinton, 2012), in place of `optax.rmsprop`.
 
@@ -98,7 +101,7 @@ def rmsprop(
     formula, keywords = checked(rmsprop_rule, _RENAMES, **scaling)
     counterpart = optax.scale_by_stddev if centered else optax.scale_by_rms
     state_type = type(counterpart(bias_correction=outline(formula).reads_step).init(()))  # optax exports two of four
-    direction = rule_link(rmsprop_rule, keywords, state_type, _RMS_FIELDS, None, nu=initial_scale)
-    trace = _trace(None, variant="optax", **momenta)
+    direction = rule_link(rmsprop_rule, keywords, state_type, _RMS_FIELDS, None, state_dtype, square_avg=initial_scale)
+    trace = _trace(None, state_dtype, variant="optax", **momenta)
     links = [direction, *with_rate(rmsprop_rule, variant, trace, learning_rate)]
-    return chained(links, learning_rate, look_ahead, look_ahead_decay)
+    return chained(links, learning_rate, look_ahead, look_ahead_decay, state_dtype)

@@ -14,7 +14,7 @@ from nesterov.rules import Array, Rule, schedule_free
 from nesterov.rules.look_ahead import as_asked
 
 from ._adapter import scale_by_rule
-from ._keywords import at_count, at_start, check, unless_zero
+from ._keywords import at_count, check, unless_zero
 from ._links import NumberOrSchedule
 from ._transform import RuleState
 
@@ -28,7 +28,7 @@ def _transform(
 ) -> optax.GradientTransformationExtraArgs:
     arguments["warmup_steps"] = 0 if warmup_steps is None else warmup_steps
     rule, keywords = as_asked(inner, renames.keywords(arguments))
-    check(rule, at_start(rule, keywords), renames, lenient=False)
+    check(rule, keywords, renames, lenient=False)
     if state_dtype is not None:
         schedule_free.check_precision("state_dtype", jnp.dtype(state_dtype).name)
     link = scale_by_rule(rule, keywords)
@@ -134,12 +134,16 @@ def schedule_free_eval_params(state: optax.OptState, params: optax.Params) -> op
         >>> round(float(schedule_free_eval_params(state, weight)), 3)
         -1.5
     """
-    parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, ScheduleFreeState))
-    if not (found := [part for part in parts if isinstance(part, ScheduleFreeState)]):
+    if not (found := schedule_free_states(state)):
         raise ValueError("the state is not that of a Schedule-Free optimizer, and holds none")
     for part in found:
         params = jax.tree.map(partial(_average, part.b1), params, part.z)
     return params
+
+
+def schedule_free_states(state: optax.OptState) -> list[ScheduleFreeState]:
+    parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, ScheduleFreeState))
+    return [part for part in parts if isinstance(part, ScheduleFreeState)]
 
 
 def _average(momentum: Array, weight: Array, z: Array) -> Array:

@@ -8,9 +8,10 @@ from nesterov.rules import Array
 
 
 class RuleState(NamedTuple):
-    """The state of an optimizer from `from_rule`.
+    """The state of an optimizer from `from_rule`, or of one that has a `state_dtype`.
 
-    `kept` has the rule's state by name. Each is a tree like the parameters, or one number for all of them.
+    `kept` has the rule's state by name. Each is a tree like the parameters, or one number for all of them. The scales
+    of an 8-bit moment are a dict, by the numbers of the leaves.
     """
 
     count: Array
@@ -32,3 +33,10 @@ class ScheduledTraceState(NamedTuple):
     count: Array
     trace: optax.Updates
     mu_product: Array
+
+
+class RoundingState(NamedTuple):
+    """The state of `stochastic_rounding`."""
+
+    count: Array
+    inner_state: optax.OptState

@@ -8,11 +8,13 @@ Examples:
     [0.5, 0.75, 0.8]
 """
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
-__all__ = ["Schedule", "constant", "sutskever", "warmup"]
+__all__ = ["Schedule", "by_name", "constant", "sutskever", "warmup"]
 
 TORCH_DECAY = 4e-3
 
@@ -70,3 +72,22 @@ def warmup(momentum: float = 0.9, decay: float = TORCH_DECAY) -> Schedule:
 def sutskever(max_momentum: float = 0.99, period: int = 250) -> Schedule:
     """μ_t = min(max_momentum, 1 − 1 / (2 · (⌊t / period⌋ + 1))), after Sutskever et al. (2013)."""
     return Schedule("sutskever", (max_momentum, period))
+
+
+def by_name(description: str | Sequence[Any] | Mapping[str, Any]) -> Schedule:
+    """A schedule as a configuration file gives it: a name alone, or with arguments by position or by keyword.
+
+    Examples:
+        >>> by_name("sutskever") == by_name(["sutskever", 0.99]) == by_name({"name": "sutskever", "period": 250})
+        True
+    """
+    keywords = dict(description) if isinstance(description, Mapping) else {}
+    listed: list[Any] = [description] if isinstance(description, str) else [*description]
+    name, *args = [keywords.pop("name", None)] if keywords or not listed else listed
+    makers: dict[Any, Callable[..., Schedule]] = {"constant": constant, "warmup": warmup, "sutskever": sutskever}
+    if not isinstance(name, str) or name not in makers:
+        raise ValueError(f"{description!r} names no schedule; choose from {', '.join(makers)}")
+    for argument, value in inspect.signature(makers[name]).bind(*args, **keywords).arguments.items():
+        if not isinstance(value, Real):
+            raise TypeError(f"the {argument} of the {name} schedule must be a number, not {value!r}")
+    return makers[name](*args, **keywords)

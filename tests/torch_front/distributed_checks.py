@@ -2,27 +2,22 @@
 
 import copy
 import gc
-import json
-import os
-import sys
-import traceback
-from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import two_ranks
 from lamb import lamb
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 from nesterov.rules import rule
-from nesterov.torch import NAdam, from_rule, step_in_backward
+from nesterov.torch import Muon, NAdam, from_rule, step_in_backward
 
 OPTIONS = {"lr": 0.01, "eps": 1e-4, "max_grad_norm": 0.05, "ema_decay": 0.9}
 COMPACT = {"lr": 0.01, "eps": 1e-4, "state_dtype": torch.int8}
@@ -102,6 +97,37 @@ def fsdp_with_uneven_and_empty_shards(_):
     expected, reference = unsharded(**OPTIONS)
     with optimizer.averaged_weights(), reference.averaged_weights():
         torch.testing.assert_close(whole(model), whole(expected))
+
+
+def fsdp_forgets_the_whole_weights_that_it_gathered(_):
+    runs = []
+    for model in (sharded(network()), network()):
+        is_split = isinstance(model[0].weight, DTensor)
+        optimizer = fit(model, NAdam(model.parameters(), **OPTIONS), split=is_split)
+        with torch.no_grad():
+            outputs = [model(torch.ones(150))]
+            with optimizer.averaged_weights():
+                outputs.append(model(torch.ones(150)))
+            runs.append([*outputs, model(torch.ones(150))])
+    torch.testing.assert_close(*runs)
+
+
+def fsdp_offloads_to_the_host(folder):
+    def offloaded(kind, options):
+        model = fully_shard(network(128), offload_policy=CPUOffloadPolicy(pin_memory=False))
+        return model, kind(model.parameters(), **options)
+
+    for number, (kind, options) in enumerate([(NAdam, OPTIONS), (NAdam, COMPACT), (Muon, {"whole_model": True})]):
+        (model, optimizer), (twin, fresh), expected = offloaded(kind, options), offloaded(kind, options), network(128)
+        fit(model, optimizer)
+        fit(expected, kind(expected.parameters(), **options), split=False)
+        torch.testing.assert_close(whole(model), whole(expected), rtol=0, atol=5e-3 if options is COMPACT else 1e-5)
+        dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=folder / str(number))
+        dcp.load(saved := dict(zip("mo", get_state_dict(twin, fresh), strict=True)), checkpoint_id=folder / str(number))
+        set_state_dict(twin, fresh, model_state_dict=saved["m"], optim_state_dict=saved["o"])
+        fit(twin, fresh, [3])
+        fit(model, optimizer, [3])
+        torch.testing.assert_close(whole(twin), whole(model), rtol=0, atol=0)
 
 
 def fsdp_steps_in_backward(_):
@@ -251,6 +277,8 @@ CHECKS = [
     zero_redundancy,
     zero_redundancy_resumes_compact_state,
     fsdp_with_uneven_and_empty_shards,
+    fsdp_forgets_the_whole_weights_that_it_gathered,
+    fsdp_offloads_to_the_host,
     fsdp_steps_in_backward,
     fsdp_corrects_weights,
     one_all_reduce_counts_every_element_once,
@@ -260,17 +288,4 @@ CHECKS = [
 ]
 
 if __name__ == "__main__":
-    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
-    torch.set_num_threads(1)
-    store = dist.FileStore(str(folder / "store"), 2)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=3))
-    outcomes = {}
-    for check in CHECKS:
-        try:
-            check(folder / check.__name__)
-            outcomes[check.__name__] = "passed"
-        except (Exception, pytest.fail.Exception):
-            outcomes[check.__name__] = traceback.format_exc()
-    (folder / f"{rank}.json").write_text(json.dumps(outcomes))
-    dist.barrier()
-    os._exit(0)  # gloo may abort in a normal exit
+    two_ranks.serve(CHECKS)

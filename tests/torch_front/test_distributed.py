@@ -1,7 +1,5 @@
 """DDP, ZeroRedundancyOptimizer, FSDP2 and distributed checkpoints, on two real processes."""
 
-import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import two_ranks
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch_front import distributed_checks as checks
 
@@ -19,24 +18,12 @@ pytestmark = pytest.mark.xdist_group("distributed")
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    ranks = [
-        subprocess.Popen([sys.executable, checks.__file__, str(rank), folder], env=environment) for rank in range(2)
-    ]
-    try:
-        assert [process.wait(400) for process in ranks] == [0, 0]
-    finally:
-        for process in ranks:
-            process.kill()
-    return folder
+    return two_ranks.launch(checks.__file__, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("check", checks.CHECKS)
 def test_on_two_processes(check, folder):
-    for rank in range(2):
-        outcome = json.loads((folder / f"{rank}.json").read_text())[check.__name__]
-        assert outcome == "passed", outcome
+    two_ranks.assert_passed(check, folder)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

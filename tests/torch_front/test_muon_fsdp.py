@@ -1,14 +1,11 @@
 """Muon under FSDP2 on two real processes, each of which compares its run with an unsharded one."""
 
 import copy
-import os
-import subprocess
-import sys
-from datetime import timedelta
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+import two_ranks
 from torch import nn
 
 from nesterov.torch import Muon
@@ -60,28 +57,20 @@ def compare_with_unsharded(tolerance, **options):
     assert sharded.last.weight.to_local().numel() == (3, 0)[dist.get_rank()]
     for (name, param), expected, first in zip(sharded.named_parameters(), whole.parameters(), start, strict=True):
         gathered = getattr(param, "full_tensor", param.detach)()
-        assert (gathered - expected).norm() < tolerance * (expected - first).norm(), name
+        assert (error := (gathered - expected).norm() / (expected - first).norm()) < tolerance, (name, error)
+
+
+def equals_the_unsharded_run(_):
+    # These gradients have a low rank, so in bfloat16 one differing bit moves a step by a few percent.
+    compare_with_unsharded(0.15)
+    with mock.patch("torch.cpu.get_capabilities", dict):
+        compare_with_unsharded(1e-3)
+        compare_with_unsharded(1e-4, max_grad_norm=1e-3, normalize_rows=True, look_ahead=0.5, ns_method="classic")
 
 
 def test_fsdp2_equals_the_unsharded_run(tmp_path):
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    ranks = [
-        subprocess.Popen([sys.executable, __file__, str(rank), str(tmp_path / "store")], env=environment)
-        for rank in range(2)
-    ]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    two_ranks.assert_passed(equals_the_unsharded_run, two_ranks.launch(__file__, tmp_path))
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    store = dist.FileStore(sys.argv[2], 2)
-    dist.init_process_group("gloo", store=store, rank=int(sys.argv[1]), world_size=2, timeout=timedelta(minutes=5))
-    compare_with_unsharded(0.03)  # in bfloat16, one differing bit of a gradient is enough to reach this
-    with mock.patch("torch.cpu.get_capabilities", dict):
-        compare_with_unsharded(1e-4, max_grad_norm=1e-3, normalize_rows=True, look_ahead=0.5, ns_method="classic")
-    dist.barrier()
-    os._exit(0)  # gloo may abort in a normal exit
+    two_ranks.serve([equals_the_unsharded_run])

@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from nesterov.rules import Rule, adaptive
 
+from ._configuration import configurable
 from ._engine.recipe import Group, Sparse
 from ._groups import Extras, Traits
 from ._optimizer import FusedOptimizer
@@ -42,6 +43,7 @@ class Adam(TwoMomentOptimizer, torch.optim.Adam):
 
     _rule = adaptive.adam
 
+    @configurable
     def __init__(
         self,
         params: ParamsT,
@@ -82,6 +84,7 @@ class AdamW(Adam, torch.optim.AdamW):
 
     _fixed_options: ClassVar[Group] = {"decoupled_weight_decay": True}
 
+    @configurable
     def __init__(
         self,
         params: ParamsT,
@@ -121,6 +124,7 @@ class SparseAdam(TwoMomentOptimizer, torch.optim.SparseAdam):
 
     _rule = adaptive.adam
 
+    @configurable
     def __init__(
         self,
         params: ParamsT,
@@ -162,6 +166,7 @@ class Adamax(TwoMomentOptimizer, torch.optim.Adamax):
 
     _rule = adaptive.adamax
 
+    @configurable
     def __init__(
         self,
         params: ParamsT,

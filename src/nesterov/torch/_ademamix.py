@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from nesterov.rules.ademamix import ademamix
 
+from ._configuration import configurable
 from ._groups import Extras
 from ._optimizer import FusedOptimizer
 
@@ -36,6 +37,7 @@ class AdEMAMix(FusedOptimizer):
     _default_variant, _follows_torch = None, False
     _required_keys = ("lr", "betas", "alpha")
 
+    @configurable
     def __init__(
         self,
         params: ParamsT,

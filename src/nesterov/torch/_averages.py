@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from nesterov.kernels.whole import holding_signals
 
 from . import _wrappers
+from ._engine.recipe import all_params
 from ._engine.views import is_sharded
 from ._weights import copy_each
 
@@ -25,15 +26,24 @@ def averages_of(optimizer: Optimizer) -> dict[Tensor, Tensor]:
     return {param: state["ema"] for param, state in held.items() if "ema" in state and state.get("ema_weight", 1) > 0}
 
 
+def params_averaged_by(optimizer: Optimizer) -> list[Tensor]:
+    """Those of other processes' partitions too."""
+    groups = (_wrappers.zero_redundancy_of(optimizer) or optimizer).param_groups
+    return [*dict.fromkeys(all_params(groups))]
+
+
 @contextmanager
 def showing(optimizer: Optimizer, averages: Mapping[Tensor, Tensor]) -> Iterator[None]:
     wrapper = _wrappers.zero_redundancy_of(optimizer)
-    params = [*dict.fromkeys(p for group in wrapper.param_groups for p in group["params"])] if wrapper else [*averages]
+    params = params_averaged_by(optimizer) if wrapper else [*averages]
     # On the host, so that a device holds just one more copy of the weights.
     originals = [p.detach().clone() if is_sharded(p) else p.detach().to("cpu", copy=True) for p in params]
     undo = ExitStack()
     try:
         undo.callback(copy_each, params, originals)
+        for module in _wrappers.fsdp_modules() if any(map(is_sharded, params)) else ():
+            module.reshard()  # after a forward pass it may keep whole weights, which it would not gather anew
+            undo.callback(module.reshard)
         copy_each([*averages], [*averages.values()])
         if wrapper:
             _wrappers.gather_partitions(wrapper, optimizer)
@@ -61,11 +71,11 @@ def exported(
 ) -> dict[str, Any]:
     """The model must be showing the averages."""
     named = dict(model.named_parameters(remove_duplicate=False))
-    if set(named.values()).isdisjoint(param for group in optimizer.param_groups for param in group["params"]):
+    if set(named.values()).isdisjoint(all_params(optimizer.param_groups)):
         raise ValueError("the optimizer steps none of this model's parameters")
-    with _own_buffers(model):
+    with own_buffers(model):
         if batches is not None:
-            _recompute_statistics(model, batches)
+            recompute_statistics(model, norms_of(model), batches)
         entries = model.state_dict()
         for name, value in entries.items():
             entries[name] = _wide_copy(averages.get(named.get(name), value))  # type: ignore[arg-type]
@@ -81,7 +91,7 @@ def _wide_copy(value: Any) -> Any:
 
 
 @contextmanager
-def _own_buffers(model: nn.Module) -> Iterator[None]:
+def own_buffers(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
@@ -90,9 +100,13 @@ def _own_buffers(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _recompute_statistics(model: nn.Module, batches: Iterable[Any]) -> None:
-    """The layers that keep statistics train, and all others behave as they will when the model is used."""
-    norms: list[Any] = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
+def norms_of(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if getattr(module, "track_running_stats", False)]
+
+
+@torch.no_grad()
+def recompute_statistics(model: nn.Module, norms: list[Any], batches: Iterable[Any]) -> None:
+    """The `norms` train, and all other layers behave as they will when the model is used."""
     if not norms:
         return
     device, count = next(model.parameters()).device, 0

@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nesterov import _torch_compat
 
+from ._engine.recipe import all_params
 from ._engine.sharding import has_other_processes
 from ._engine.views import is_sharded
 from ._optimizer import FusedOptimizer
@@ -37,7 +38,7 @@ class BackwardSteps:
 
     def __init__(self, optimizer: FusedOptimizer) -> None:
         self._optimizer, self._is_paused, self._lock = optimizer, False, threading.RLock()
-        self._listed = _params_of(optimizer)
+        self._listed = all_params(optimizer.param_groups)
         self._listed_ids = self._hooked_ids = set(map(id, self._listed))
         self._running: Callable[[], _Backward | None] = _none
         self._has_held_back = False
@@ -79,7 +80,7 @@ class BackwardSteps:
             raise RuntimeError("backward() inside averaged_weights() would step the average, then discard it")
         if any(group.get("max_grad_norm") is not None for group in optimizer.param_groups):
             raise RuntimeError(_NO_CLIPPING)
-        listed = _params_of(optimizer)
+        listed = all_params(optimizer.param_groups)
         if len(listed) != len(self._listed) or not all(map(is_, listed, self._listed)):
             if not self._hooked_ids.issuperset(map(id, listed)):
                 raise RuntimeError("a parameter was added after step_in_backward; call it again")
@@ -125,10 +126,6 @@ def _none() -> None:
     return None
 
 
-def _params_of(optimizer: FusedOptimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
 _NO_CLIPPING = "step_in_backward cannot honour max_grad_norm: the norm is known only after backward has ended"
 
 
@@ -159,6 +156,6 @@ def step_in_backward(optimizer: FusedOptimizer) -> BackwardSteps:
         raise ValueError(_NO_CLIPPING)
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise ValueError("step_in_backward cannot honour differentiable=True")
-    if has_other_processes() and not all(map(is_sharded, _params_of(optimizer))):
+    if has_other_processes() and not all(map(is_sharded, all_params(optimizer.param_groups))):
         raise ValueError("step_in_backward would step before DDP averages the gradients; use fully_shard instead")
     return BackwardSteps(optimizer)

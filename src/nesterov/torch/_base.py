@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from nesterov.kernels.tracing import Formula, split
+from nesterov.kernels.formula import Formula, split
 from nesterov.rules import Rule, look_ahead
 
+from ._configuration import as_meant
 from ._engine.engine import common_limit
 from ._engine.recipe import EMA_DECAY, Group, Reading, Recipe
 from ._groups import (
@@ -22,6 +23,7 @@ from ._groups import (
     recipe_for,
     switches_of,
 )
+from ._search import owner_of
 
 _USUAL = Traits()
 
@@ -118,15 +120,15 @@ class RuleOptimizer(Optimizer):
         return {param: recipe for group in groups for recipe in [self._read(group).recipe] for param in group["params"]}
 
     def _check_correction(self) -> None:
-        asking = [group for group in self.param_groups if group.get("weight_correction")]
-        dtypes = {param.dtype for group in asking for param in group["params"]}
+        params = [param for group in self.param_groups if group.get("weight_correction") for param in group["params"]]
+        dtypes = {param.dtype for param in params}
         if torch.float16 in dtypes or (dtypes and torch.bfloat16 not in dtypes):
-            raise ValueError(
-                f"weight_correction=True needs bfloat16 weights, not {', '.join(sorted(map(str, dtypes)))}. "
-                "Call model.bfloat16() first; optimizer.load_float32_weights() then restores the extra bits"
-            )
+            found = ", ".join(sorted(map(str, dtypes)))
+            raise ValueError(f"weight_correction=True needs bfloat16 weights, not {found}. {_how_to_correct(params)}")
 
     def add_param_group(self, param_group: Group) -> None:
+        for key in param_group.keys() & {*self.defaults, *EXTRAS} if isinstance(param_group, dict) else ():
+            param_group[key] = as_meant(key, param_group[key], self._rule)
         if not (self._is_constructed and isinstance(param_group, dict)):  # the constructor checks its groups together
             return super().add_param_group(param_group)
         if self.param_groups and "max_grad_norm" in self.param_groups[0]:
@@ -138,6 +140,16 @@ class RuleOptimizer(Optimizer):
         except BaseException:
             self.param_groups.pop()
             raise
+
+
+def _how_to_correct(params: list[Tensor]) -> str:
+    owner = owner_of(params)
+    if owner is None or all(param.dtype != torch.bfloat16 for param in owner.parameters()):
+        return "Call model.bfloat16() first; optimizer.load_float32_weights() then restores the extra bits"
+    return (
+        "The model is bfloat16, but the weights that it trains are not, as with PEFT's adapters. In float32 they need "
+        "no correction, so leave it out. For bfloat16 adapters, pass autocast_adapter_dtype=False to get_peft_model"
+    )
 
 
 def _identity(function: Any) -> Any:

@@ -14,6 +14,7 @@ from torch.optim.optimizer import ParamsT
 from nesterov.rules import Rule
 from nesterov.rules.egd import egd
 
+from ._configuration import configurable
 from ._egd_probes import Probe, measure
 from ._engine.recipe import Group
 from ._engine.sharding import has_other_processes
@@ -61,6 +62,7 @@ class EGD(FusedOptimizer):
     _default_variant, _follows_torch = "paper", False
     _required_keys = ("lr", "damping", "probe_every")
 
+    @configurable
     def __init__(
         self,
         params: ParamsT,
@@ -102,7 +104,7 @@ class EGD(FusedOptimizer):
     def _evaluate(self, closure: Callable[[], Any] | None) -> Tensor | None:
         self._probes = []
         if closure is None:
-            if not any(group["lr"] for group in self.param_groups):  # distributed checkpoints create state this way
+            if self._is_creating_state():
                 return None
             raise RuntimeError(_CONTRACT)
         if has_other_processes():

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from nesterov._classes import made_class, require_rule, signature_of
 from nesterov.rules import Rule
 
+from ._configuration import as_meant
 from ._groups import STAGE_EXTRAS
 from ._optimizer import FusedOptimizer
 
@@ -18,6 +19,7 @@ class _FromRule(FusedOptimizer):
     _default_variant, _follows_torch = None, False
 
     def _begin(self, params: Any, fused: bool | None, **settings: Any) -> None:
+        settings = {name: as_meant(name, value, self._rule) for name, value in settings.items()}
         extras = {name: settings.pop(name) for name in STAGE_EXTRAS}
         Optimizer.__init__(self, params, settings)
         self._adopt(extras, fused)

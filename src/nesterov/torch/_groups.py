@@ -1,6 +1,6 @@
 """The keywords that every optimizer adds to torch's, and the plain data in which a group holds its settings."""
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from itertools import count
 from typing import Any, Literal, NamedTuple, TypedDict
 
@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from nesterov.kernels.buffers import Buffers, Counting
+from nesterov.kernels.formula import Formula
 from nesterov.kernels.step import Step, average_only
-from nesterov.kernels.tracing import Formula, outline
+from nesterov.kernels.tracing import outline
 from nesterov.rules.look_ahead import DEFAULT_DECAY
 from nesterov.schedules import Schedule
 
@@ -21,9 +22,9 @@ class Extras(TypedDict, total=False):
     """`FusedOptimizer` describes them."""
 
     variant: str | None
-    momentum_schedule: Callable[[int], float] | None
+    momentum_schedule: str | list[Any] | dict[str, Any] | Callable[[int], float] | None
     rounding: Literal["stochastic", "nearest"]
-    state_dtype: torch.dtype | str | None
+    state_dtype: str | torch.dtype | None
     weight_correction: bool
     max_grad_norm: float | None
     ema_decay: float | None
@@ -47,16 +48,8 @@ STAGE_EXTRAS: Group = {
 EXTRAS = RULE_EXTRAS | STAGE_EXTRAS
 """A group holds only the extras that differ from these, so by default it has exactly torch's keys."""
 
-_SWITCHES = (
-    "maximize",
-    "differentiable",
-    "capturable",
-    "fused",
-    "rounding",
-    "state_dtype",
-    "weight_correction",
-    "lazy",
-)
+_TORCH_SWITCHES = ("maximize", "differentiable", "capturable", "fused")
+_SWITCHES = (*_TORCH_SWITCHES, "rounding", "state_dtype", "weight_correction", "lazy")
 _AVERAGING = Idle(average_only, lambda param, held: param.requires_grad or AVERAGE[0] in held, (*AVERAGE, "correction"))
 
 
@@ -74,6 +67,9 @@ def check_extras(group: Group) -> None:
     for name in ("weight_correction", "lazy"):
         if not isinstance(extras[name], int):
             raise TypeError(f"{name} must be True or False, not {extras[name]!r}")
+    for name in (*_TORCH_SWITCHES, "foreach"):  # torch would take the text "false" for True
+        if isinstance(group.get(name), Collection) and not hasattr(group[name], "shape"):
+            raise TypeError(f"{name} must be True or False, not {group[name]!r}")
     for name in ("max_grad_norm", "ema_decay"):
         if not isinstance(extras[name], int | float | torch.Tensor | None) or isinstance(extras[name], bool):
             raise TypeError(f"{name} must be a number or None, not {extras[name]!r}")

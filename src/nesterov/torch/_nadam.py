@@ -10,6 +10,7 @@ from nesterov.rules import Rule, adaptive
 from nesterov.schedules import TORCH_DECAY
 
 from ._adam import TwoMomentOptimizer
+from ._configuration import configurable
 from ._engine.recipe import Group
 from ._groups import Extras
 
@@ -39,6 +40,7 @@ class NAdam(TwoMomentOptimizer, torch.optim.NAdam):
 
     _rule = adaptive.adam
 
+    @configurable
     def __init__(
         self,
         params: ParamsT,
@@ -91,6 +93,7 @@ class NAdamW(NAdam):
     _default_variant = "algoperf"
     _fixed_options: ClassVar[Group] = {"decoupled_weight_decay": True}
 
+    @configurable
     def __init__(
         self,
         params: ParamsT,

@@ -50,7 +50,8 @@ class FusedOptimizer(RuleOptimizer):
 
     Args:
         variant: Whose formula to follow. Each optimizer lists its choices.
-        momentum_schedule: A function from the step t = 1, 2, ... to μ_t, in place of the variant's own.
+        momentum_schedule: A function from the step t = 1, 2, ... to μ_t, in place of the variant's own. One of
+            `nesterov.schedules` may be given by name.
         rounding: How 16-bit values are stored: "stochastic" (unbiased) or "nearest".
         state_dtype: `torch.float32`, `torch.bfloat16` or `torch.int8`, or the name of one. By default state follows
             the weights, except that float16 weights get float32 state.
@@ -63,7 +64,7 @@ class FusedOptimizer(RuleOptimizer):
         cautious_decay: Apply decoupled weight decay only where the step does not oppose it.
     """
 
-    _showing_average = False
+    _showing_average = _has_own_tensors = False
     _shown: Mapping[Tensor, Tensor] = MappingProxyType({})
     _backward_steps: Any = None
 
@@ -72,7 +73,8 @@ class FusedOptimizer(RuleOptimizer):
         self._refuse_unknown(extras)
         chosen = {key: value for key, value in extras.items() if value is not None and value != EXTRAS[key]}
         self._variant_was_chosen = "variant" in chosen
-        if (variant := chosen.pop("variant", self._default_variant)) and {variant, self._default_variant} != {"torch"}:
+        variant = chosen.pop("variant", self._default_variant)
+        if variant and (variant, self._default_variant) != ("torch", "torch"):
             chosen["variant"] = variant
         if fused is not None:
             chosen["fused"] = fused
@@ -120,6 +122,10 @@ class FusedOptimizer(RuleOptimizer):
         with torch.enable_grad():
             return closure()
 
+    def _is_creating_state(self) -> bool:
+        """Distributed checkpoints do that with a step at a rate of 0, and give it no closure."""
+        return not any(group["lr"] for group in self.param_groups)
+
     def _update(self, **how: Any) -> None:
         is_scaled, in_backward = "found_inf" in self.__dict__, self._backward_steps is not None
         if is_scaled and in_backward:  # GradScaler sets that attribute for the length of a step
@@ -138,10 +144,21 @@ class FusedOptimizer(RuleOptimizer):
 
     def _read_to_step(self, group: Group) -> Reading:
         reading = self._read(group)
-        if not self._partition and (reading.limit is not None or reading.recipe.buffers.averaged):
+        is_global = reading.limit is not None or reading.recipe.buffers.averaged
+        if is_global and not self._partition:
+            remedy = "Leave them out, and set gradient_clipping in DeepSpeed's config"
+            _wrappers.refuse_deepspeed(self, "max_grad_norm and ema_decay", remedy)
             wrapper = _wrappers.zero_redundancy_of(self)
             self._partition = [wrapper and _wrappers.partition_holders(wrapper)]
+        if not reading.recipe.outline.is_elementwise:
+            self._require_own_tensors("a rule that reads whole tensors")
         return reading
+
+    def _require_own_tensors(self, feature: str) -> None:
+        """Call it in a step, by when any wrapper exists."""
+        if not self._has_own_tensors:
+            _wrappers.refuse_deepspeed(self, feature, "Use FSDP2, or an optimizer such as NAdamW")
+            self._has_own_tensors = True
 
     def _open_gate(self, limit: Any, squares: list[list[Any]], holders: Processes | None) -> tuple[Any, Any]:
         scaler = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)

@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from nesterov.rules import Rule, rmsprop
 
+from ._configuration import configurable
 from ._engine.recipe import Group
 from ._groups import Extras
 from ._sgd import BufferedOptimizer
@@ -32,6 +33,7 @@ class RMSprop(BufferedOptimizer, torch.optim.RMSprop):
     _rule = rmsprop.rmsprop
     _required_keys = ("lr", "alpha", "eps")
 
+    @configurable
     def __init__(
         self,
         params: ParamsT,

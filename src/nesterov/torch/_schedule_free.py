@@ -15,6 +15,7 @@ from nesterov.kernels.gpu import is_capturing
 from nesterov.rules import Rule
 from nesterov.rules.schedule_free import pace, paced, schedule_free_adamw, schedule_free_sgd, switch, way_to
 
+from ._configuration import configurable
 from ._engine.conversion import exact_weight, finite
 from ._engine.recipe import Group, Reading
 from ._groups import Extras, Traits
@@ -94,8 +95,7 @@ class ScheduleFreeOptimizer(FusedOptimizer):
             )
 
     def _is_creating_state(self) -> bool:
-        """Distributed checkpoints do that with a first step at a rate of 0, in whichever mode they find."""
-        return not any(group["train_mode"] or group["k"] or group["lr"] for group in self.param_groups)
+        return super()._is_creating_state() and not any(g["train_mode"] or g["k"] for g in self.param_groups)
 
     def _evaluate(self, closure: Any) -> Any:
         if not all(group["train_mode"] for group in self.param_groups) and not self._is_creating_state():
@@ -103,6 +103,7 @@ class ScheduleFreeOptimizer(FusedOptimizer):
         return super()._evaluate(closure)
 
     def _update(self, **how: Any) -> None:
+        self._require_own_tensors("Schedule-Free's train() and eval()")
         if any(is_capturing(group["params"][0].device) for group in self.param_groups if group["params"]):
             raise RuntimeError("Schedule-Free counts its steps on the host, so they cannot be captured")
         advancing = [] if self._is_creating_state() else self.param_groups
@@ -155,6 +156,7 @@ class ScheduleFreeAdamW(ScheduleFreeOptimizer):
 
     _rule = schedule_free_adamw
 
+    @configurable
     def __init__(
         self,
         params: ParamsT,
@@ -194,6 +196,7 @@ class ScheduleFreeSGD(ScheduleFreeOptimizer):
 
     _rule = schedule_free_sgd
 
+    @configurable
     def __init__(
         self,
         params: ParamsT,

@@ -11,7 +11,8 @@ from nesterov.kernels.buffers import Counting
 from nesterov.rules import Rule
 from nesterov.rules.momentum import nag, point_ahead, sgd
 
-from ._engine.recipe import Group, Sparse
+from ._configuration import configurable
+from ._engine.recipe import Group, Sparse, all_params
 from ._groups import Extras, Traits
 from ._optimizer import FusedOptimizer
 from ._shifter import Shifter
@@ -67,6 +68,7 @@ class SGD(BufferedOptimizer, torch.optim.SGD):
     _required_keys = ("lr", "momentum", "dampening")
     _variants_like_torch = ("torch", "optax")
 
+    @configurable
     def __init__(
         self,
         params: ParamsT,
@@ -133,6 +135,7 @@ class NAG(SGD):
     _default_variant = "sutskever"
     _fixed_options: ClassVar[Group] = {"nesterov": False}
 
+    @configurable
     def __init__(
         self,
         params: ParamsT,
@@ -153,10 +156,9 @@ class NAG(SGD):
     @torch.compiler.disable
     def _evaluate(self, closure: Callable[[], Any] | None) -> Any:
         if closure is None:
-            if not any(group["lr"] for group in self.param_groups):  # distributed checkpoints create state this way
+            if self._is_creating_state():
                 return None
             raise RuntimeError("NAG.step needs a closure that computes the loss and calls backward()")
-        params = [param for group in self.param_groups for param in group["params"]]
-        with restoring([param for param in params if param.requires_grad]):
+        with restoring([param for param in all_params(self.param_groups) if param.requires_grad]):
             self._shifter.shift(self, self.param_groups, lambda group: self._keywords(group)[1])
             return super()._evaluate(closure)

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from nesterov.kernels.formula import split
 from nesterov.kernels.step import Shift
-from nesterov.kernels.tracing import split
 from nesterov.rules import Rule
 
 from ._base import RuleOptimizer

@@ -3,8 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
-from operator import attrgetter, itemgetter
+from operator import attrgetter, is_
 from typing import Any, Protocol
 
 import torch
@@ -17,12 +16,12 @@ from . import backends
 from .calls import Write
 from .plan import Plan
 from .planner import Planner
-from .recipe import Group, Reader, Reading
+from .recipe import Group, Reader, Reading, all_params, params_of
 from .roster import Roster
 from .sharding import Processes, holders_of_all
 from .state import State
 
-_params_of, _recipe_of, _limit_of = itemgetter("params"), attrgetter("recipe"), attrgetter("limit")
+_recipe_of, _limit_of = attrgetter("recipe"), attrgetter("limit")
 
 
 class Gate(Protocol):
@@ -43,6 +42,7 @@ class Engine:
         self._reader, self.lock = Reader(), ProcessLock()
         self._summary: tuple[list[Reading], list[Any], Any] = [], [], None
         self._planning: tuple[Any, Any] = None, None  # the conditions, and the planner for them
+        self._set_aside: dict[int, tuple[Any, Planner]] = {}  # the same for other parameters, by the first of them
         self._captured: list[Plan] = []  # CUDA graphs use their memory
 
     def step(
@@ -67,11 +67,11 @@ class Engine:
         """
         with self.lock():
             readings = self._reader.read(groups, read)
-            params = groups[0]["params"] if len(groups) == 1 else [*chain.from_iterable(map(_params_of, groups))]
-            planner, limit = self._planner(groups, params, readings, is_scaled)
-            if (found := planner.gradients(params, grads, only)) is None:
-                self._planning = None, None
-                planner, limit = self._planner(groups, params, readings, is_scaled)
+            params = groups[0]["params"] if len(groups) == 1 else all_params(groups)
+            conditions, limit = self._conditions(groups, readings, is_scaled)
+            planned_for, planner = self._planning
+            if conditions != planned_for or (found := planner.gradients(params, grads, only)) is None:
+                planner = self._other_planner(conditions, params, state)
                 found = planner.gradients(params, grads, only)
             plan, staged = planner.ready(state, *found, readings, with_idle)
             if plan.gpu is not None and plan.is_being_captured():
@@ -93,17 +93,28 @@ class Engine:
             else:
                 holding_signals(partial(natively, writes))
 
-    def _planner(self, groups: list[Group], params: list[Tensor], readings: list[Reading], is_scaled: bool) -> Any:
+    def _conditions(self, groups: list[Group], readings: list[Reading], is_scaled: bool) -> tuple[Any, Any]:
+        """All but the parameters that a planner is made for, and the limit of the gradient's norm."""
         summarised, recipes, limit = self._summary
         if readings is not summarised:
             recipes, limit = [*map(_recipe_of, readings)], common_limit([*map(_limit_of, readings)])
             self._summary = readings, recipes, limit
-        sizes = [*map(len, map(_params_of, groups))]
-        conditions = recipes, sizes, limit is None, is_scaled, torch.get_num_threads(), os.getpid(), backends.epoch()
-        planned_for, planner = self._planning
-        if conditions != planned_for:
+        sizes, process = [*map(len, map(params_of, groups))], (torch.get_num_threads(), os.getpid(), backends.epoch())
+        return (recipes, sizes, limit is not None, is_scaled, process), limit
+
+    def _other_planner(self, conditions: Any, params: list[Tensor], state: State) -> Any:
+        """DeepSpeed shows one group at a time, so a planner is set aside for as long as its parameters have state."""
+        known = [*self._set_aside.values(), self._planning] if self._planning[1] else []
+        self._set_aside = {
+            id(planner.roster.params[0]): (planned_for, planner)
+            for planned_for, planner in known
+            if planner.roster.params and all(map(state.__contains__, planner.roster.params))
+        }
+        planned_for, planner = self._set_aside.pop(id(params[0]) if params else 0, (None, None))
+        if planner is None or planned_for != conditions or not all(map(is_, params, planner.roster.params)):
+            recipes, sizes, is_clipped, is_scaled, _ = conditions
             numbers = [number for number, size in enumerate(sizes) for _ in range(size)]
-            roster = Roster([*params], numbers, recipes, is_gated=is_scaled or limit is not None)
-            planner = Planner(roster, None if limit is None else holders_of_all(params))
-            self._planning = conditions, planner
-        return planner, limit
+            roster = Roster([*params], numbers, recipes, is_gated=is_scaled or is_clipped)
+            planner = Planner(roster, holders_of_all(params) if is_clipped else None)
+        self._planning = conditions, planner
+        return planner

@@ -1,25 +1,34 @@
 """What a parameter group asks for, and a reader that asks again only when the group has changed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import chain
+from operator import is_, itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from nesterov.kernels.buffers import MIN_QUANTIZED, Buffers
+from nesterov.kernels.formula import Formula, setting
 from nesterov.kernels.graph import Program
 from nesterov.kernels.nodes import BLOCK, Operand, Scope
-from nesterov.kernels.tracing import Formula, Outline, outline, setting
+from nesterov.kernels.tracing import Outline, outline
 
 from .sharding import whole_elements
 from .views import dtype_name
 
 Group: TypeAlias = dict[str, Any]
 
+params_of = itemgetter("params")
+
 WEIGHT_DTYPES = ("float64", "float32", "bfloat16", "float16")
 EMA_DECAY = Operand("ema_decay", "float64", Scope.SETTING)
+
+
+def all_params(groups: Iterable[Group]) -> list[Tensor]:
+    return [*chain.from_iterable(map(params_of, groups))]
 
 
 class Sparse(Enum):
@@ -87,30 +96,28 @@ class Reading(NamedTuple):
 
 class Reader:
     def __init__(self) -> None:
-        self._last: tuple[list[Group | None], list[Reading]] = [], []
+        self._last: tuple[list[Any], list[Group | None], list[Reading]] = [], [], []
 
     def read(self, groups: Sequence[Group], read: Callable[[Group], Reading]) -> list[Reading]:
         """The same list as last time, if no group has changed."""
-        copies, readings = self._last
-        if not _equal(groups, copies):
+        lists, copies, readings = self._last
+        # Comparing two different lists of parameters would compare all their elements.
+        if not (all(map(is_, map(params_of, groups), lists)) and _equal(groups, copies)):
             before = readings if len(readings) == len(groups) else [None] * len(groups)
             readings = [
                 (last and _with_new_rate(last, group)) or read(group)
                 for last, group in zip(before, groups, strict=True)
             ]
-            self._last = [reading.copy for reading in readings], readings
+            self._last = [*map(params_of, groups)], [reading.copy for reading in readings], readings
         return readings
 
 
 def _with_new_rate(last: Reading, group: Group) -> Reading | None:
     """Most steps differ from the one before only in what a scheduler has set."""
-    if (
-        last.copy is None
-        or type(lr := group.get("lr")) is not float
-        or not _equal(copy := last.copy | {"lr": lr}, group)
-    ):
+    lr, place = group.get("lr"), last.recipe.place_of_rate
+    if last.copy is None or type(lr) is not float or place is None:
         return None
-    if (place := last.recipe.place_of_rate) is None:
+    if not _equal(copy := last.copy | {"lr": lr, "params": group["params"]}, group):
         return None
     return Reading(last.recipe, (*last.numbers[:place], lr, *last.numbers[place + 1 :]), {}, last.limit, copy)
 

@@ -78,6 +78,18 @@ def dtensor(shard: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence
     return dist.tensor.DTensor.from_local(shard, mesh, placements, shape=whole.shape, stride=whole.stride())
 
 
+def gathered(value: Any) -> Any:
+    return value.full_tensor() if is_sharded(value) else value
+
+
+def sharded_like(whole: Tensor, like: Any) -> Any:
+    """Every process must have the same whole tensor."""
+    if not is_sharded(like):
+        return whole
+    replicas = dtensor(whole, like.device_mesh, [dist.tensor.Replicate()] * like.device_mesh.ndim, whole.shape)
+    return replicas.redistribute(placements=like.placements)
+
+
 def placed_like(grad: Any, param: Any) -> Any:
     """Finish a pending reduction, as any operation that combined the two would."""
     if is_sharded(param) and is_sharded(grad) and grad.placements != param.placements:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .sharding import dtensor
+from .sharding import dtensor, sharded_like
 from .views import is_sharded, local, memory_order
 
 
@@ -63,10 +63,7 @@ class _OneByOne:
         if not isinstance(result, Tensor) or result.shape != whole.shape:
             found = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
             raise ValueError(f"the function of xp.apply was given a tensor of {list(whole.shape)} and returned {found}")
-        if is_sharded(like):
-            replicas = [torch.distributed.tensor.Replicate()] * like.device_mesh.ndim
-            result = dtensor(result, like.device_mesh, replicas, like.shape).redistribute(placements=like.placements)
-        shard.copy_(local(result).clone())
+        shard.copy_(local(sharded_like(result, like)).clone())
 
 
 def transform_for(function: Any, param: Tensor) -> Transform:

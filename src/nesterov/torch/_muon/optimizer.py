@@ -12,6 +12,7 @@ from nesterov.rules import Rule
 from nesterov.rules.adaptive import adam
 from nesterov.rules.muon import SHAPE_FACTORS, muon
 
+from .._configuration import configurable
 from .._engine.recipe import Group
 from .._groups import Extras, Traits
 from .._optimizer import FusedOptimizer
@@ -43,6 +44,8 @@ class Muon(FusedOptimizer, torch.optim.Muon):
       no decay.
 
     Args:
+        whole_model: For a framework that hands over parameters. Finds the smallest module that has them all, and goes
+            on as if it had been given that model. Groups keep their settings, and are split by route.
         routes: With a model, routes that replace the default ones, by glob pattern of the parameters' names.
             Without one, give a parameter group the key "route". The method `routes()` shows the outcome.
         beta2: The decay of NAdamW's second moment, by default 0.999.
@@ -65,6 +68,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
     _required_keys = ("lr", "momentum", "ns_steps")
     _chooses_groups, _own_switches = True, ("normalize_rows",)
 
+    @configurable
     def __init__(
         self,
         params: ParamsT | nn.Module,
@@ -77,19 +81,22 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
         *,
+        whole_model: bool = False,
         routes: Mapping[str, Route] | None = None,
         beta2: float | None = None,
         ns_method: Literal["classic", "quick"] | None = None,
         normalize_rows: bool = False,
         **extras: Unpack[Extras],
     ) -> None:
-        if isinstance(params, nn.Module):
+        if not isinstance(routes, Mapping | None):
+            raise TypeError(f"routes must map patterns of names to routes, not {routes!r}")
+        if isinstance(params, nn.Module) or whole_model:
             params = groups_for(params, routes or {})
             if ns_method is None and _has_classic_settings({"ns_coefficients": ns_coefficients, "ns_steps": ns_steps}):
-                params = [group if route_of(group) == "nadamw" else group | {"ns_method": "quick"} for group in params]
+                params = [_quick_unless_chosen(group) for group in params]
             adjust_lr_fn = "match_rms_adamw" if adjust_lr_fn is None else adjust_lr_fn
         elif routes is not None:
-            raise ValueError("routes= matches the names in a model; pass the model, or give each group a 'route'")
+            raise ValueError("routes= matches the names in a model; pass the model, or whole_model=True")
         # torch checks its arguments and names the defaults, but would refuse all parameters except matrices.
         arguments: Any = lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps
         stock = torch.optim.Muon([torch.empty(0, 0)], *arguments)
@@ -151,7 +158,8 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         if not isinstance(group.get("normalize_rows", False), bool):
             raise TypeError(f"normalize_rows must be True or False, not {group['normalize_rows']!r}")
         if group["adjust_lr_fn"] not in SHAPE_FACTORS:
-            raise ValueError(f"Adjust learning rate function {group['adjust_lr_fn']} is not supported")
+            remedy = f"choose adjust_lr_fn from {', '.join(map(str, SHAPE_FACTORS))}"
+            raise ValueError(f"Adjust learning rate function {group['adjust_lr_fn']} is not supported; {remedy}")
         muon.keywords["variant"].check(group.get("variant") or "torch")
         betas = group["momentum"], group.get("beta2", _BETA2)
         if route_of(group) != "nadamw":
@@ -163,6 +171,11 @@ class Muon(FusedOptimizer, torch.optim.Muon):
 
 def _has_classic_settings(group: Group) -> bool:
     return (tuple(group["ns_coefficients"]), group["ns_steps"]) == (CLASSIC, 5)
+
+
+def _quick_unless_chosen(group: Group) -> Group:
+    is_settled = route_of(group) == "nadamw" or group.keys() & {"ns_method", "ns_steps", "ns_coefficients"}
+    return group if is_settled else group | {"ns_method": "quick"}
 
 
 def _is_quick(group: Group) -> bool:

@@ -2,17 +2,19 @@
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Literal, TypeAlias, get_args
+from itertools import product
+from typing import Any, Literal, TypeAlias, get_args
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.optim.optimizer import Optimizer, ParamsT
 
 from nesterov._torch_compat import is_fsdp1_shard
 
-from .._engine.recipe import Group
+from .._engine.recipe import Group, all_params
+from .._search import owner_of
 
 Route: TypeAlias = Literal["matrix", "flatten", "stack", "nadamw"]
 ROUTES: tuple[Route, ...] = get_args(Route)
@@ -21,7 +23,7 @@ _EMBEDDINGS_AND_NORMS = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 # As in relative_position_bias_table, pos_embed, posemb and cls_token, but not in ensemble_weight or token_mixer.
 _NOT_A_LINEAR_MAP = re.compile(r"(?<![a-z])bias|emb(ed|s?(?![a-z]))|tokens?$")
-_OUTPUT_LAYER = re.compile(r"(^|[._])(head|classifier|logits)$")
+_OUTPUT_LAYER = re.compile(r"(^|[._])(head|classifier|logits|action_net)$")
 
 
 def route_of(group: Group) -> Route:
@@ -37,14 +39,39 @@ def matrix_shape(route: Route, shape: Sequence[int]) -> tuple[int, int]:
     if len(shape) < 2 or (route == "matrix" and len(shape) > 2):
         raise ValueError(
             f"Muon only supports 2D parameters whereas we found a parameter with size: {shape}. Pass the model "
-            "itself, or put the parameter in a group whose 'route' is 'flatten', 'stack' or 'nadamw'"
+            "or whole_model=True, or put the parameter in a group whose 'route' is 'flatten', 'stack' or 'nadamw'"
         )
     return (shape[-2], shape[-1]) if route == "stack" else (shape[0], math.prod(shape[1:]))
 
 
-def groups_for(model: nn.Module, overrides: Mapping[str, Route]) -> list[Group]:
-    """A group of named parameters for each route in use. The last pattern that matches a name wins."""
-    aliases = list(model.named_parameters(remove_duplicate=False))
+def groups_for(given: nn.Module | ParamsT, overrides: Mapping[str, Route]) -> list[Group]:
+    """A group of named parameters for each route in use, within each group that was given."""
+    # torch reads every form that it takes, and gives back groups of lists.
+    groups = Optimizer(_copied(given.parameters() if isinstance(given, nn.Module) else given), {}).param_groups
+    if (model := given if isinstance(given, nn.Module) else owner_of(all_params(groups))) is None:
+        raise ValueError("whole_model=True found no module that has all these parameters; give each group a 'route'")
+    given_names = [
+        pair for group in groups for pair in zip(group.pop("param_names", ()), group["params"], strict=False)
+    ]
+    aliases = given_names or [*model.named_parameters(remove_duplicate=False)]
+    routes, names = _routes_in(model, aliases, overrides), {param: name for name, param in reversed(aliases)}
+    split = []
+    for group, route in product(groups, ROUTES):
+        chosen = route_of(group) if "route" in group else None
+        if named := [(names[param], param) for param in group["params"] if (chosen or routes[param]) == route]:
+            undecayed = {"weight_decay": 0.0} if route == "nadamw" else {}  # decay is for hidden weights
+            split.append({**undecayed, **group, "params": named, "route": route})
+    return split
+
+
+def _copied(params: ParamsT) -> Any:
+    return params if isinstance(params, Tensor) else [{**each} if isinstance(each, dict) else each for each in params]
+
+
+def _routes_in(
+    model: nn.Module, aliases: Sequence[tuple[str, Tensor]], overrides: Mapping[str, Route]
+) -> dict[Tensor, Route]:
+    """The last pattern that matches a name wins."""
     if any(is_fsdp1_shard(param) for _, param in aliases):
         raise ValueError("FSDP1 flattens the matrices that Muon needs; use fully_shard")
     if lazy := [name for name, param in aliases if is_lazy(param)]:
@@ -55,11 +82,7 @@ def groups_for(model: nn.Module, overrides: Mapping[str, Route]) -> list[Group]:
         if not matches:
             raise ValueError(f"routes has the pattern {pattern!r}, which matches no name in model.named_parameters()")
         routes.update(dict.fromkeys(matches, route_of({"route": route})))
-    named = defaultdict(list)
-    for name, param in model.named_parameters():
-        named[routes[param]].append((name, param))
-    undecayed = {"nadamw": {"weight_decay": 0.0}}  # decay is for hidden weights, not for biases and norms
-    return [{"params": named[route], "route": route, **undecayed.get(route, {})} for route in ROUTES if route in named]
+    return routes
 
 
 def _default_routes(model: nn.Module) -> dict[Tensor, Route]:

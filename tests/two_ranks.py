@@ -1,0 +1,57 @@
+"""Runs checks on two real processes. A test file starts `launch`, and its script ends in `serve`."""
+
+import faulthandler
+import json
+import os
+import subprocess
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+
+def launch(script, folder, **variables):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    common = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": loopback, **variables}
+    common |= {"MASTER_ADDR": "127.0.0.1", "LOCAL_WORLD_SIZE": "2"}  # Accelerate asks, though the store is a file
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, script, folder], env={**common, "RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2"}
+        )
+        for rank in "01"
+    ]
+    try:
+        assert [process.wait(900) for process in ranks] == [0, 0]
+    finally:
+        for process in ranks:
+            process.kill()
+    return folder
+
+
+def assert_passed(check, folder):
+    for rank in range(2):
+        outcome = json.loads((folder / f"{rank}.json").read_text())[check.__name__]
+        assert outcome == "passed", outcome
+
+
+def serve(checks):
+    """Each check is given a folder that both processes share."""
+    faulthandler.enable()
+    rank, folder = int(os.environ["RANK"]), Path(sys.argv[1])
+    torch.set_num_threads(1)
+    store = dist.FileStore(str(folder / "store"), 2)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=2))
+    outcomes = {}
+    for check in checks:
+        try:
+            check(folder / check.__name__)
+            outcomes[check.__name__] = "passed"
+        except (Exception, pytest.fail.Exception):
+            outcomes[check.__name__] = traceback.format_exc()
+    (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+    dist.barrier()
+    os._exit(0)  # gloo may abort in a normal exit

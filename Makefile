@@ -1,9 +1,10 @@
 # Each target sets up what it needs in .venv. The GPU targets use the active Python, for the sake of its CUDA build.
 PYTHON ?= python3
 BIN := .venv/bin
+STACKS := PATH="$(CURDIR)/.venv-stacks/bin:$$PATH" DS_ACCELERATOR=cpu
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: reproduce test lint docs benchmark test-gpu benchmark-gpu test-tensorflow test-install test-platforms
+.PHONY: reproduce test lint docs benchmark test-gpu benchmark-gpu test-tensorflow test-stacks benchmark-offload test-install test-platforms
 
 reproduce: .venv/lab
 	$(BIN)/nesterov reproduce $(ARGS)
@@ -36,6 +37,12 @@ test-tensorflow:
 		tests/keras_front \
 		--ignore tests/keras_front/test_keras_back_ends.py --ignore tests/keras_front/test_keras_on_torch.py
 
+test-stacks: .venv-stacks/ready
+	$(STACKS) pytest --quiet tests/stacks $(ARGS)
+
+benchmark-offload: .venv-stacks/ready
+	$(STACKS) python benchmarks/offload.py
+
 test-install: .venv/dev
 	$(BIN)/python tests/installs.py
 
@@ -53,4 +60,11 @@ $(BIN)/python:
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python $(INSTALL) --editable ".[lab,scipy,optax,keras,dev]"
 	$(BIN)/python $(INSTALL) --no-deps timm
+	touch $@
+
+# DeepSpeed changes what Accelerate and Lightning do once it is installed, so it has an environment of its own.
+.venv-stacks/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-stacks
+	.venv-stacks/bin/python $(INSTALL) --editable ".[huggingface,lightning,optax]" deepspeed flax \
+		"jsonargparse[signatures]" ninja orbax-checkpoint peft pytest skorch stable-baselines3
 	touch $@

@@ -18,9 +18,11 @@ TRIALS = {
     "w, o = jax.numpy.ones(9), n.nadam(1.0); assert o.update(w, o.init(w), w)[0][0] < 0",
     "keras": "import os; os.environ['KERAS_BACKEND'] = 'jax'; import keras, nesterov.keras as n; "
     "n.Nadam().apply([keras.ops.ones(9)], [w := keras.Variable([1.0] * 9)]); assert w[0] < 1",
+    "huggingface": "from nesterov.huggingface import ShipAverage; ShipAverage()",
+    "lightning": "from nesterov.lightning import ShipAverage; ShipAverage()",
     "lab": REPRODUCE,
 }
-MISSING = {"torch": "import nesterov.torch", "optax": "import nesterov.optax", "keras": "import nesterov.keras"}
+MISSING = {extra: f"import nesterov.{extra}" for extra in ("torch", "optax", "keras", "huggingface", "lightning")}
 
 
 def try_install(requirements, script, is_bare=False):

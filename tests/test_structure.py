@@ -15,6 +15,7 @@ TREES = {
     for file in SOURCE.rglob("*.py")
 }
 LAYERS = {"schedules": 0, "rules": 1, "kernels": 2, "torch": 3, "numpy": 3, "optax": 4, "keras": 4, "lab": 5}
+LAYERS |= {"huggingface": 4, "lightning": 4}
 LAB_SHARES = {"devices", "errors", "output", "task"}
 LAB_MAY_ALSO_IMPORT = {"reproduce": {"compare"}, "__main__": {"cli"}}
 

@@ -64,4 +64,4 @@ if __name__ == "__main__":
         for work, sampler, kind, options in rows():
             if re.search(arguments.only, work):
                 peer = {arguments.revision: partial(getattr(earlier, kind), **options)}
-                race(work, sampler, ours(kind, **options), (peer, 1))
+                race(work, sampler, ours(kind, **options), peer)

@@ -28,11 +28,11 @@ def arrays(sizes, dtype="float32"):
     return [0.05 * RANDOM.standard_normal(size, dtype) for size in sizes]
 
 
-def race(work, ours, peers, target=None, calls=1):
+def race(work, ours, peers, calls=1):
     """Each sampler's work is `calls` steps."""
     times = {name: seconds / calls for name, seconds in medians({"ours": ours, **peers}, 1.0, 9).items()}
     for name in peers:
-        table.print_row(work, times["ours"], {name: times[name]}, target)
+        table.print_row(work, times["ours"], {name: times[name]})
 
 
 class PlainNadam:
@@ -86,19 +86,24 @@ def numpy():
 
     rules = {"NAdam": (NAdam, PlainNadam), "Nesterov SGD": (partial(SGD, momentum=0.9, nesterov=True), PlainNesterov)}
     for rule, makers in rules.items():
-        for name, sizes, dtype, target in [
-            ("10 float64", [(10,)], "float64", 1),
-            ("100,000 float64", [(100_000,)], "float64", None),
-            ("10 M float64", [(10_000_000,)], "float64", 5),
-            ("10 M float32", [(10_000_000,)], "float32", 5),
-            *[(name, sizes, "float32", None) for name, sizes in MODELS.items()],
+        for name, sizes, dtype in [
+            ("10 float64", [(10,)], "float64"),
+            ("100,000 float64", [(100_000,)], "float64"),
+            ("10 M float64", [(10_000_000,)], "float64"),
+            ("10 M float32", [(10_000_000,)], "float32"),
+            *[(name, sizes, "float32") for name, sizes in MODELS.items()],
         ]:
             calls = max(1, 1000 // sum(map(math.prod, sizes)))
             ours, plain = (alone(make, sizes, dtype, calls) for make in makers)
-            race(f"{rule}, {name}", ours, {"plain NumPy": plain}, target, calls)
+            race(f"{rule}, {name}", ours, {"plain NumPy": plain}, calls)
         for width in WIDTHS:
             ours, plain = (in_loop(make, width) for make in makers)
             race(f"{rule} in a loop, width {width}", ours, {"plain NumPy": plain})
+    for state_dtype in ("bfloat16", "int8"):
+        narrow, wide = (
+            alone(partial(NAdam, state_dtype=each), [(10**7,)], "float32", 1) for each in (state_dtype, None)
+        )
+        race(f"NAdam, {state_dtype} state, 10 M float32", narrow, {"our float32 state": wide})
 
 
 def jitted(step, state, *constants):
@@ -120,9 +125,9 @@ def optax():
         updates, state = transform.update(grads, carry[1], carry[0])
         return optax.apply_updates(carry[0], updates), state
 
-    def alone(transform, sizes):
-        params = arrays(sizes)
-        return jitted(partial(update, transform), (params, transform.init(params)), arrays(sizes))
+    def alone(transform, sizes, dtype="float32"):
+        params, grads = ([array.astype(dtype) for array in arrays(sizes)] for _ in range(2))
+        return jitted(partial(update, transform), (params, transform.init(params)), grads)
 
     def loss(params, x):
         for weight, bias in zip(params[::2], params[1::2], strict=True):
@@ -136,7 +141,7 @@ def optax():
 
     def compare(work, sampler, name, **options):
         ours, theirs = (sampler(getattr(library, name)(1e-3, **options)) for library in (nesterov.optax, optax))
-        race(f"{name}, {work}", ours, {"optax": theirs}, 1)
+        race(f"{name}, {work}", ours, {"optax": theirs})
 
     for work, sizes in MODELS.items():
         compare(work, partial(alone, sizes=sizes), "nadam")
@@ -144,6 +149,16 @@ def optax():
         compare(f"whole training step, width {width}", partial(in_loop, width=width), "nadam")
     for name, options in {"sgd": {"momentum": 0.9}, "adamw": {}, "rmsprop": {}, "adamax": {}}.items():
         compare("ResNet-18", partial(alone, sizes=RESNET18), name, **options)
+    sizes = MODELS["held out: transformer of width 328"]
+    for dtype, state_dtype in [
+        ("float32", "bfloat16"),
+        ("float32", "int8"),
+        ("bfloat16", "bfloat16"),
+        ("bfloat16", "int8"),
+    ]:
+        narrow = nesterov.optax.stochastic_rounding(nesterov.optax.adamw(1e-3, state_dtype=state_dtype))
+        peer = {"optax, float32": alone(optax.adamw(1e-3), sizes)}
+        race(f"adamw, {dtype} with {state_dtype} state", alone(narrow, sizes, dtype), peer)
 
 
 def keras():
@@ -172,16 +187,16 @@ def keras():
         model.compile(optimizer, "mse")
         return timed(partial(model.fit, *arrays([(40 * 128, 784), (40 * 128, 10)]), batch_size=128, verbose=0))
 
-    def compare(work, sampler, name, target, calls=1, **options):
+    def compare(work, sampler, name, calls=1, **options):
         ours, theirs = (sampler(getattr(library, name)(**options)) for library in (nesterov.keras, keras.optimizers))
-        race(f"{name}, {work}", ours, {f"Keras on {back_end}": theirs}, target, calls)
+        race(f"{name}, {work}", ours, {f"Keras on {back_end}": theirs}, calls)
 
     for work, sizes in MODELS.items():
-        compare(work, partial(alone, sizes=sizes), "Nadam", 3 if back_end == "torch" else 1)
+        compare(work, partial(alone, sizes=sizes), "Nadam")
     for width in WIDTHS:
-        compare(f"whole step of fit, width {width}", partial(fit, width=width), "Nadam", 1, calls=40)
+        compare(f"whole step of fit, width {width}", partial(fit, width=width), "Nadam", calls=40)
     for name, options in {"SGD": {"momentum": 0.9}, "AdamW": {}, "RMSprop": {}, "Adamax": {}}.items():
-        compare("ResNet-18", partial(alone, sizes=RESNET18), name, 1, **options)
+        compare("ResNet-18", partial(alone, sizes=RESNET18), name, **options)
 
 
 if __name__ == "__main__":

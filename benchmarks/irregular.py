@@ -50,23 +50,23 @@ def mean_of_first(steps, samplers, rounds):
 def sparse():
     large, small = partial(on_table, rows=10**6, width=64, ids=8192), partial(on_table, rows=10**5, width=16, ids=512)
     sparse_adam = {"torch SparseAdam": stock("SparseAdam")}
-    for name, on, target in [
-        ("1 M x 64, 8,192 ids", large, 5),
-        ("10 M x 64, 8,192 ids", partial(large, rows=10**7), 5),
-        ("100,000 x 16, 512 ids", small, 2),
-        ("300,000 x 100, 3,000 ids", partial(on_table, rows=300_000, width=100, ids=3000), None),
+    for name, on in [
+        ("1 M x 64, 8,192 ids", large),
+        ("10 M x 64, 8,192 ids", partial(large, rows=10**7)),
+        ("100,000 x 16, 512 ids", small),
+        ("300,000 x 100, 3,000 ids", partial(on_table, rows=300_000, width=100, ids=3000)),
     ]:
-        race(f"SparseAdam, {name}", on, ours("SparseAdam"), (sparse_adam, target))
-        race(f"SGD, {name}", on, ours("SGD"), ({"torch SGD": stock("SGD")}, 1.5 if on is large else 1))
+        race(f"SparseAdam, {name}", on, ours("SparseAdam"), sparse_adam)
+        race(f"SGD, {name}", on, ours("SGD"), {"torch SGD": stock("SGD")})
     compact = ours("AdamW", lazy=True, state_dtype="int8", max_grad_norm=1.0)
-    race("lazy AdamW, 8-bit state, clipped, 1 M x 64", large, compact, (sparse_adam, 1))
+    race("lazy AdamW, 8-bit state, clipped, 1 M x 64", large, compact, sparse_adam)
 
     models = Recommender(), Recommender()
     separate = [torch.optim.SparseAdam(models[1].tables.parameters()), torch.optim.AdamW(models[1].head.parameters())]
     compare(
         "a whole iteration of the recommender",
         timed(partial(iteration, models[0], [nesterov.torch.AdamW(models[0].parameters(), lazy=True)])),
-        ({"torch SparseAdam with AdamW": timed(partial(iteration, models[1], separate))}, 1),
+        {"torch SparseAdam with AdamW": timed(partial(iteration, models[1], separate))},
     )
 
 
@@ -76,7 +76,7 @@ def sparse_momentum():
     starts["ours"]()()  # compiles the kernel
     for steps, rounds in ((10, 7), (1000, 1)):
         seconds = mean_of_first(steps, starts, rounds)
-        table.print_row(f"SGD with momentum, 1 M x 64, first {steps:,} steps", seconds.pop("ours"), seconds, 1)
+        table.print_row(f"SGD with momentum, 1 M x 64, first {steps:,} steps", seconds.pop("ours"), seconds)
 
 
 def on_experts(factory, choose, experts=3000, shape=(64, 64)):
@@ -111,11 +111,11 @@ def experts():
             peers.popitem()
         factories = {"ours": ours(kind, **options), **peers}
         seconds = mean_of_first(30, {name: partial(on_experts, f, at_random) for name, f in factories.items()}, 3)
-        table.print_row(f"{kind}, 24 of 3,000 experts, nearly all new", seconds.pop("ours"), seconds, 1)
+        table.print_row(f"{kind}, 24 of 3,000 experts, nearly all new", seconds.pop("ours"), seconds)
         warm = partial(on_experts, choose=partial(at_random, warm=True))
-        race(f"{kind}, 24 of 3,000 experts, all seen", warm, ours(kind, **options), (peers, 1))
+        race(f"{kind}, 24 of 3,000 experts, all seen", warm, ours(kind, **options), peers)
         halves = partial(on_experts, choose=alternately, experts=200)
-        race(f"{kind}, alternate halves of 200 frozen", halves, ours(kind, **options), (peers, 1))
+        race(f"{kind}, alternate halves of 200 frozen", halves, ours(kind, **options), peers)
 
 
 class Dispatches(TorchDispatchMode):
@@ -142,7 +142,7 @@ def plain():
         factory, peer = ours(kind, **options), stock(kind, foreach=True, **options)
         work = f"plain {kind} ({dispatches(factory)} operations, torch {dispatches(peer)})"
         for name, sizes in {**sets, "6-tensor MLP": shapes.mlp(64, 96, 64, 10)}.items():
-            race(f"{work}, {name}", partial(alone, shapes=sizes), factory, ({"torch, foreach": peer}, 0.9), seconds=1)
+            race(f"{work}, {name}", partial(alone, shapes=sizes), factory, {"torch, foreach": peer}, seconds=1)
     nesterov.torch.use_kernels(True)
 
 
@@ -162,8 +162,6 @@ def backward():
 
         return sample
 
-    for width, layers, target in ((64, 48, 0.95), (256, 24, 0.95), (2048, 6, 1)):
+    for width, layers in ((64, 48), (256, 24), (2048, 6)):
         on = partial(whole_iteration, perceptron(*[width] * (layers + 1)), torch.rand(32, width))
-        compare(
-            f"stepping in backward, {layers} layers of {width}", on(True), ({"our ordinary step": on(False)}, target)
-        )
+        compare(f"stepping in backward, {layers} layers of {width}", on(True), {"our ordinary step": on(False)})

@@ -28,28 +28,28 @@ def gated_block(width: int, hidden: int, key_width: int) -> shapes.Shapes:
 
 
 TUNED_ON = {
-    "GPT-2 small block": (block(768), 2),
-    "4 blocks of width 384": (block(384) * 4, 2),
-    "200 LoRA matrices of rank 8": (shapes.lora(200), 5),
-    "300 matrices of 64 x 64": ([(64, 64)] * 300, 5),
-    "200 matrices of 128 x 128": ([(128, 128)] * 200, 5),
-    "MNIST autoencoder": (matrices([param.shape for param in Autoencoder().parameters()]), None),
+    "GPT-2 small block": block(768),
+    "4 blocks of width 384": block(384) * 4,
+    "200 LoRA matrices of rank 8": shapes.lora(200),
+    "300 matrices of 64 x 64": [(64, 64)] * 300,
+    "200 matrices of 128 x 128": [(128, 128)] * 200,
+    "MNIST autoencoder": matrices([param.shape for param in Autoencoder().parameters()]),
 }
 HELD_OUT = {
-    "GPT-2 medium block": (block(1024), 2),
-    "Qwen2.5-0.5B block": (gated_block(896, 4864, 128), 2),
-    "Llama 3.2 1B block": (gated_block(2048, 8192, 512), 2),
-    "One block of width 192": (block(192), 2),
-    "6 blocks of width 256": (block(256) * 6, 2),
-    "448 LoRA matrices of rank 16, width 1024": (shapes.lora(448, 1024, 16), 5),
-    "400 matrices of 48 x 96": ([(48, 96)] * 400, 5),
-    "ResNet-18": (matrices(shapes.RESNET18), None),
+    "GPT-2 medium block": block(1024),
+    "Qwen2.5-0.5B block": gated_block(896, 4864, 128),
+    "Llama 3.2 1B block": gated_block(2048, 8192, 512),
+    "One block of width 192": block(192),
+    "6 blocks of width 256": block(256) * 6,
+    "448 LoRA matrices of rank 16, width 1024": shapes.lora(448, 1024, 16),
+    "400 matrices of 48 x 96": [(48, 96)] * 400,
+    "ResNet-18": matrices(shapes.RESNET18),
 }
 
 
 def speed(only: str) -> None:
     table.print_header()
-    for work, (sizes, target) in (TUNED_ON | HELD_OUT).items():
+    for work, sizes in (TUNED_ON | HELD_OUT).items():
         if not re.search(only, work):
             continue
         methods = {method: steps.ours("Muon", ns_method=method) for method in ("classic", "quick")}
@@ -57,7 +57,7 @@ def speed(only: str) -> None:
         seconds = timing.medians({name: steps.alone(factory, sizes) for name, factory in factories.items()}, 1.0)
         for method in methods:
             label = f"{method}, {work}" + " *" * (work in HELD_OUT)
-            table.print_row(label, seconds[method], {"torch Muon": seconds["torch Muon"]}, target)
+            table.print_row(label, seconds[method], {"torch Muon": seconds["torch Muon"]})
     print("\n* No constant was tuned on these shapes.")
 
 

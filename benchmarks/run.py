@@ -1,4 +1,4 @@
-"""Measures the speed targets of docs/performance.md: python benchmarks/run.py [SUITE ...]"""
+"""Measures the figures of docs/performance.md: python benchmarks/run.py [SUITE ...]"""
 
 import argparse
 from functools import partial
@@ -42,20 +42,20 @@ def large():
         compare(
             f"NAdam, {name}",
             on(ours("NAdam")),
-            ({label: on(peer) for label, peer in eager_peers("NAdam").items()}, 3),
-            ({"torch NAdam, compiled": compiled(parameters(sizes))}, 2),
-            ({label: on(peer) for label, peer in FUSED_ADAM.items()}, 1),
-            (traffic_only(sizes), 0.9),
+            {label: on(peer) for label, peer in eager_peers("NAdam").items()},
+            {"torch NAdam, compiled": compiled(parameters(sizes))},
+            {label: on(peer) for label, peer in FUSED_ADAM.items()},
+            traffic_only(sizes),
             seconds=5,
         )
 
 
 def small():
     for name, sizes in {**SMALL, "6-tensor MLP": shapes.mlp(64, 96, 64, 10)}.items():
-        race(f"NAdam, {name}", partial(alone, shapes=sizes), ours("NAdam"), (FUSED_ADAM, 2.5))
+        race(f"NAdam, {name}", partial(alone, shapes=sizes), ours("NAdam"), FUSED_ADAM)
     for name, sizes in SMALL.items():
         grouped = lambda factory, sizes=sizes: alone(one_group_each(factory), sizes)  # noqa: E731
-        race(f"NAdam, {name}, one group each", grouped, ours("NAdam"), (FUSED_ADAM, 2.5))
+        race(f"NAdam, {name}, one group each", grouped, ours("NAdam"), FUSED_ADAM)
 
 
 def loop_models():
@@ -68,17 +68,17 @@ def loop_models():
 def loop():
     for name, model, batch in loop_models():
         on = partial(in_loop, model=model, batch=batch)
-        race(f"NAdam in a loop, {name}", on, ours("NAdam"), (FUSED_ADAM, 1), seconds=3)
+        race(f"NAdam in a loop, {name}", on, ours("NAdam"), FUSED_ADAM, seconds=3)
 
 
 def family():
     for name, sizes in {**LARGE, **SMALL}.items():
         on = partial(alone, shapes=sizes)
         for kind in ("RMSprop", "Adamax"):
-            race(f"{kind}, {name}", on, ours(kind), (eager_peers(kind), 2), seconds=1)
+            race(f"{kind}, {name}", on, ours(kind), eager_peers(kind), seconds=1)
         for kind, options in (("SGD", {"momentum": 0.9}), ("Adam", {}), ("AdamW", {})):
             fused = {f"torch {kind}, fused": stock(kind, fused=True, **options)}
-            race(f"{kind}, {name}", on, ours(kind, **options), (fused, 1 if name in LARGE else 2), seconds=1)
+            race(f"{kind}, {name}", on, ours(kind, **options), fused, seconds=1)
 
 
 def compact():
@@ -87,12 +87,12 @@ def compact():
     on = partial(alone, shapes=shapes.GPT2_SMALL)
     fused = {"torch AdamW, fused fp32": on(stock("AdamW", fused=True))}
     fused_bf16 = {"torch AdamW, fused bf16": on(stock("AdamW", fused=True), dtype=BF16)}
-    compare("bf16 weights and state", on(ours("NAdamW"), dtype=BF16), (fused, 2), (fused_bf16, 2))
-    compare("fp32 weights, bf16 state", on(ours("NAdamW", state_dtype=BF16)), (fused, 1.3))
+    compare("bf16 weights and state", on(ours("NAdamW"), dtype=BF16), fused, fused_bf16)
+    compare("fp32 weights, bf16 state", on(ours("NAdamW", state_dtype=BF16)), fused)
     corrected = ours("NAdamW", state_dtype=INT8, weight_correction=True)
-    compare("corrected bf16 weights, 8-bit state", on(corrected, dtype=BF16), (fused, 1.6))
+    compare("corrected bf16 weights, 8-bit state", on(corrected, dtype=BF16), fused)
     eight_bit = {"bitsandbytes AdamW8bit": on(bitsandbytes.optim.AdamW8bit)}
-    compare("fp32 weights, 8-bit state", on(ours("NAdamW", state_dtype=INT8)), (fused, 1.2), (eight_bit, 10))
+    compare("fp32 weights, 8-bit state", on(ours("NAdamW", state_dtype=INT8)), fused, eight_bit)
 
 
 def one_pass():
@@ -102,16 +102,15 @@ def one_pass():
     compare(
         "clip + step + average, fp32",
         alone(ours("NAdamW", max_grad_norm=1.0, ema_decay=0.999), shapes.GPT2_SMALL),
-        ({"the same with fused AdamW": separately(stock("AdamW", fused=True))}, 1.25),
-        ({f"the same with {name}": separately(peer) for name, peer in eager_peers("NAdam").items()}, 4),
+        {"the same with fused AdamW": separately(stock("AdamW", fused=True))},
+        {f"the same with {name}": separately(peer) for name, peer in eager_peers("NAdam").items()},
     )
 
 
 def held_out():
     """Shapes that no constant was tuned on."""
     for name, sizes in HELD_OUT.items():
-        rivals = (eager_peers("NAdam"), 3), (FUSED_ADAM, 2.5 if len(sizes) > 1000 else 1)
-        race(f"NAdam, {name}", partial(alone, shapes=sizes), ours("NAdam"), *rivals)
+        race(f"NAdam, {name}", partial(alone, shapes=sizes), ours("NAdam"), eager_peers("NAdam"), FUSED_ADAM)
 
 
 def own_rules():
@@ -123,9 +122,9 @@ def own_rules():
         on = partial(alone, shapes=sizes)
         for rule, kind, options in ((lion, "Lion", {}), (lamb, "Lamb", {"max_grad_norm": None})):
             theirs = partial(getattr(timm_module(kind.lower()), kind), weight_decay=0.01, **options)
-            rivals = [({f"timm's, foreach={each}": on(partial(theirs, foreach=each)) for each in (False, True)}, 3)]
+            rivals = [{f"timm's, foreach={each}": on(partial(theirs, foreach=each)) for each in (False, True)}]
             if rule is lion and name in LARGE:
-                rivals.append((traffic_only(sizes, moments=1), 0.9))
+                rivals.append(traffic_only(sizes, moments=1))
             compare(
                 f"{kind}, {name}", on(partial(nesterov.torch.from_rule(rule), weight_decay=0.01)), *rivals, seconds=4
             )
@@ -146,13 +145,12 @@ def newer_rules():
         ("AdEMAMix", 3, [collected.AdEMAMix, heavyball.AdEMAMix]),
     ]:
         work, mine = f"{kind}, GPT-2 small", on(ours(kind, weight_decay=0.01))
-        compare(work, mine, (traffic_only(shapes.GPT2_SMALL, moments), 0.9))
+        compare(work, mine, traffic_only(shapes.GPT2_SMALL, moments))
         for rival in rivals:
             package = rival.__module__.partition(".")[0]
-            target = 2 if package == "heavyball" else 3
-            compare(work, mine, ({package: on(partial(rival, weight_decay=0.01))}, target))
+            compare(work, mine, {package: on(partial(rival, weight_decay=0.01))})
     ahead = on(ours("NAdamW", look_ahead=0.5, cautious_decay=True))
-    compare("NAdamW, look-ahead, cautious, GPT-2 small", ahead, (traffic_only(shapes.GPT2_SMALL, 3), 0.9))
+    compare("NAdamW, look-ahead, cautious, GPT-2 small", ahead, traffic_only(shapes.GPT2_SMALL, 3))
 
 
 def gpu():
@@ -163,20 +161,18 @@ def gpu():
         on = partial(on_gpu, shapes=sizes)
         source = torch.empty(sum(torch.Size(size).numel() for size in sizes) * 14, dtype=INT8, device="cuda")
         copy = timed_on("cuda", partial(torch.empty_like(source).copy_, source))
-        compare(f"NAdam, {name}", on(ours("NAdam")), ({"a copy of as many bytes": copy}, 0.9))
+        compare(f"NAdam, {name}", on(ours("NAdam")), {"a copy of as many bytes": copy})
         del source, copy
-        race(f"NAdam, {name}", on, ours("NAdam"), (foreach, 3), (fused, 1))
-        compare(
-            f"NAdam, {name}", on(ours("NAdam")), ({"torch NAdam, compiled": compiled(parameters(sizes, "cuda"))}, 1)
-        )
+        race(f"NAdam, {name}", on, ours("NAdam"), foreach, fused)
+        compare(f"NAdam, {name}", on(ours("NAdam")), {"torch NAdam, compiled": compiled(parameters(sizes, "cuda"))})
         for mode, options in (
             ("bf16", {}),
             ("corrected bf16, 8-bit", {"state_dtype": INT8, "weight_correction": True}),
         ):
             rival = {label: on(peer) for label, peer in fused.items()}
-            compare(f"NAdamW, {mode}, {name}", on(ours("NAdamW", **options), dtype=BF16), (rival, 2))
+            compare(f"NAdamW, {mode}, {name}", on(ours("NAdamW", **options), dtype=BF16), rival)
     for name, sizes in SMALL.items():
-        race(f"NAdam, {name}", partial(on_gpu, shapes=sizes), ours("NAdam"), (foreach, 2), (fused, 1))
+        race(f"NAdam, {name}", partial(on_gpu, shapes=sizes), ours("NAdam"), foreach, fused)
 
 
 SUITES = {

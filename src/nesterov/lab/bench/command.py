@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> None:
     }
     nadams, fused = steps.eager_peers("NAdam"), {"torch Adam, fused": steps.stock("Adam", fused=True)}
     print(f"One NAdam step in float32: medians of interleaved runs.\n{table.describe_machine(device)}\n")
-    table.print_header(targets=False)
+    table.print_header()
     for work, sampler in works.items():
         factories = {"ours": steps.ours("NAdam"), **nadams, **fused}
         seconds = medians({name: sampler(factory) for name, factory in factories.items()})

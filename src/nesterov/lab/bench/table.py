@@ -5,7 +5,7 @@ import platform
 from collections.abc import Mapping
 from importlib.metadata import version
 
-_WIDTHS = (46, 10, 32, 10, 8, 12)
+_WIDTHS = (46, 10, 32, 10, 8)
 
 
 def describe_machine(device: str = "cpu") -> str:
@@ -18,19 +18,16 @@ def describe_machine(device: str = "cpu") -> str:
 
 
 def _print_line(*cells: str) -> None:
-    padded = (cell.ljust(width) for cell, width in zip(cells, _WIDTHS, strict=False))
+    padded = (cell.ljust(width) for cell, width in zip(cells, _WIDTHS, strict=True))
     print(f"| {' | '.join(padded)} |", flush=True)
 
 
-def print_header(targets: bool = True) -> None:
-    names = ("Work", "Ours, ms", "Peer", "Peer, ms", "Speed-up", "Target")[: 6 if targets else 5]
-    _print_line(*names)
-    _print_line(*["-" * width for width in _WIDTHS[: len(names)]])
+def print_header() -> None:
+    _print_line("Work", "Ours, ms", "Peer", "Peer, ms", "Speed-up")
+    _print_line(*["-" * width for width in _WIDTHS])
 
 
-def print_row(work: str, ours: float, peers: Mapping[str, float], target: float | None = None) -> None:
+def print_row(work: str, ours: float, peers: Mapping[str, float]) -> None:
     """Compare our seconds with those of the fastest of `peers`."""
     peer = min(peers, key=peers.__getitem__)
-    ratio = peers[peer] / ours
-    verdict = [] if target is None else [f"{target:g}x" if ratio >= target else f"{target:g}x missed"]
-    _print_line(work, f"{ours * 1e3:.3g}", peer, f"{peers[peer] * 1e3:.3g}", f"{ratio:.2f}x", *verdict)
+    _print_line(work, f"{ours * 1e3:.3g}", peer, f"{peers[peer] * 1e3:.3g}", f"{peers[peer] / ours:.2f}x")

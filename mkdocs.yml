@@ -19,15 +19,20 @@ plugins:
             merge_init_into_class: true
             filters: ["!^_"]
 nav:
-  - Choose:
+  - Start:
       - index.md
+      - choosing.md
       - which-nadam.md
+  - Recipes:
       - fewer-steps.md
       - memory.md
+      - average.md
+      - sparse.md
+      - offload.md
+      - rules.md
+      - trainers.md
   - Use:
       - torch.md
-      - rules.md
-      - sparse.md
       - muon.md
       - egd.md
       - gpu.md

@@ -3,9 +3,11 @@
 import faulthandler
 import json
 import os
+import signal
 import subprocess
 import sys
 import traceback
+import warnings
 from datetime import timedelta
 from pathlib import Path
 
@@ -15,21 +17,31 @@ import torch.distributed as dist
 
 
 def launch(script, folder, **variables):
+    """Returns the folder that has the outcomes."""
+    for attempt in (folder / "first", folder / "second"):
+        attempt.mkdir()
+        statuses = _run(script, attempt, variables)
+        if -signal.SIGSEGV not in statuses:
+            break
+        # gloo's own thread has been seen to crash in malloc, rarely, and where valgrind finds no bad access.
+        warnings.warn(f"a process of {script} had a segmentation fault", stacklevel=2)
+    assert statuses == [0, 0]
+    return attempt
+
+
+def _run(script, folder, variables):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     common = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": loopback, **variables}
-    common |= {"MASTER_ADDR": "127.0.0.1", "LOCAL_WORLD_SIZE": "2"}  # Accelerate asks, though the store is a file
+    common |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}  # Accelerate reads these
     ranks = [
-        subprocess.Popen(
-            [sys.executable, script, folder], env={**common, "RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2"}
-        )
+        subprocess.Popen([sys.executable, script, folder], env={**common, "RANK": rank, "LOCAL_RANK": rank})
         for rank in "01"
     ]
     try:
-        assert [process.wait(900) for process in ranks] == [0, 0]
+        return [process.wait(900) for process in ranks]
     finally:
         for process in ranks:
             process.kill()
-    return folder
 
 
 def assert_passed(check, folder):

@@ -43,7 +43,7 @@ class Buffers:
             state = {name: each for name, each in outline(self.formula).state.items() if isinstance(each, kind)}
             object.__setattr__(self, attribute, state)
         if self.state_dtype not in (None, *STATE_DTYPES):
-            raise ValueError(f"state_dtype must be float64, float32, bfloat16 or int8, not {self.state_dtype}")
+            raise ValueError(f"state_dtype must be float64, float32, bfloat16 or int8, not {self.state_dtype!r}")
         if self.state_dtype == "int8" and not self.stochastic:
             raise ValueError("8-bit state stalls under rounding='nearest'; use rounding='stochastic'")
         if not self.moments and self.state_dtype:

@@ -96,7 +96,8 @@ class Evaluation:
             return self._library.operations["index"]()
         if not node.args:
             value = node.detail if node.op == "constant" else self._read(node.detail)
-            return NUMPY.cast(value, node.dtype) if isinstance(value, int | float) else value
+            is_ready = type(value) is np.float64 and node.dtype == "float64"
+            return NUMPY.cast(value, node.dtype) if not is_ready and isinstance(value, int | float) else value
         args, library = [*map(self, node.args)], NUMPY
         if node.varies or not all(isinstance(arg, _ON_HOST) for arg in args):
             library = self._library

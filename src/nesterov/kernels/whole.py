@@ -1,7 +1,7 @@
 """Lets the writes of a step happen all together, so that Ctrl-C lands before them or after."""
 
+import _signal as signal  # `signal` wraps these functions in lookups that take a fifth of a small step
 import os
-import signal
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable

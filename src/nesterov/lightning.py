@@ -1,5 +1,6 @@
 """The optimizers of `nesterov.torch` under Lightning's `Trainer`."""
 
+from copy import deepcopy
 from typing import Any
 
 from nesterov._extras import requiring
@@ -23,16 +24,19 @@ class ShipAverage(Callback):
 
     Args:
         norm_batches: From how many of the last training batches batch norm's statistics are computed for the average.
-            The module is called with each batch's first item, or with a dict's items as keywords.
     """
 
     def __init__(self, norm_batches: int = 8) -> None:
         self._norm_batches = norm_batches
         self._average: Average | None = None
+        self._loaded_average: dict[str, Any] = {}
+        self._last_weights: dict[str, Any] | None = None  # those that the average replaced at the end of `fit`
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._stop(trainer)
         self._average = Average(module, trainer.optimizers, self._norm_batches)
+        loaded, self._loaded_average, self._last_weights = self._loaded_average, {}, None
+        self._average.saved_statistics = {name: loaded[name] for name in self._average.statistics() if name in loaded}
         # Callbacks hear nothing of a checkpoint that has weights only, so the average goes in where they are read.
         self._training_weights = trainer.strategy.lightning_module_state_dict
         vars(trainer.strategy)["lightning_module_state_dict"] = self._averaged_weights
@@ -45,7 +49,6 @@ class ShipAverage(Callback):
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._average:
             self._average.train()
-            self._average.remember(batch)
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         if self._average:
@@ -58,6 +61,8 @@ class ShipAverage(Callback):
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._average:
             checkpoint[_TRAINING_WEIGHTS] = self._training_weights()
+        elif self._last_weights is not None:
+            checkpoint[_TRAINING_WEIGHTS] = self._last_weights
 
     def state_dict(self) -> dict[str, Any]:
         """Lightning warns if a run resumes without a callback that had state."""
@@ -65,17 +70,23 @@ class ShipAverage(Callback):
 
     def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit" and _TRAINING_WEIGHTS in checkpoint:
+            self._loaded_average = checkpoint["state_dict"]
             trainer.strategy.load_model_state_dict({"state_dict": checkpoint[_TRAINING_WEIGHTS]}, module.strict_loading)
 
     def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
         if self._average:
-            self._average.keep()
+            self._average.keep(before_replacing=self._remember_weights)
         self._stop(trainer)
+
+    def _remember_weights(self) -> None:
+        self._last_weights = deepcopy(self._training_weights())
 
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
         if self._average:
             self._average.hide()
 
     def _stop(self, trainer: Trainer) -> None:
+        if self._average:
+            self._average.close()
         self._average = None
         vars(trainer.strategy).pop("lightning_module_state_dict", None)

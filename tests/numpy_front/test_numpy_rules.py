@@ -27,7 +27,8 @@ def test_float32_follows_the_transcription(case):
 @over(EACH_CLASS)
 def test_has_the_defaults_of_the_torch_class(case):
     ours, theirs = (inspect.signature(getattr(m, case.name)).parameters for m in (nesterov.numpy, nesterov.torch))
-    shared = ours.keys() - {"variant", "momentum_schedule", "cautious_decay", "look_ahead", "look_ahead_decay"}
+    added = {"variant", "momentum_schedule", "cautious_decay", "look_ahead", "look_ahead_decay", "state_dtype"}
+    shared = ours.keys() - added
     assert {name: ours[name].default for name in shared} == {name: theirs[name].default for name in shared}
 
 

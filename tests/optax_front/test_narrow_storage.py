@@ -137,3 +137,10 @@ def test_injected_hyperparameters_beside_16_bit_parameters(name, dtype):
 def test_bad_input_is_named(make, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         make()
+
+
+@pytest.mark.parametrize("make", [adam, from_rule(from_four)])
+def test_state_of_another_format_is_refused(make):
+    for saved, chosen in [("int8", "bfloat16"), ("bfloat16", "int8"), ("int8", None), (None, "int8")]:
+        with pytest.raises(ValueError, match="another state_dtype"):
+            make(0.1, state_dtype=chosen).update(WEIGHT, make(0.1, state_dtype=saved).init(WEIGHT))

@@ -49,7 +49,7 @@ def test_the_rate_has_two_names_and_a_default():
         assert_same_path(final(transform), expected, 1e-6)
     assert_same_path(final(Lion()), by_numpy(lion), 1e-6)
     own = ["learning_rate", "lr", "b1", "b2", "weight_decay"]
-    assert [*inspect.signature(Lion).parameters] == [*own, "look_ahead", "look_ahead_decay"]
+    assert [*inspect.signature(Lion).parameters] == [*own, "look_ahead", "look_ahead_decay", "state_dtype"]
 
 
 def test_vmap_and_grad_reach_hyperparameters():

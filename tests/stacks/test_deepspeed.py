@@ -13,7 +13,7 @@ from lamb import lamb
 from torch import nn
 from trainers.hugging_face import TEXTS, arguments, gpt, trainer_for
 
-from nesterov.huggingface import ShipAverage, optimizer_for
+from nesterov.huggingface import ShipAverage, optimizer_factory, optimizer_for
 from nesterov.torch import Muon, NAdam, ScheduleFreeAdamW, from_rule
 from nesterov.torch._engine import engine as our_engine
 
@@ -115,7 +115,9 @@ def trainer_keeps_our_optimizer(folder):
     config = configuration(2) | {"gradient_clipping": "auto", "train_batch_size": "auto"}
     for change, cause in [({"zero_force_ds_cpu_optimizer": True}, "Accelerate would"), ({"optimizer": {}}, "remove")]:
         with pytest.raises(ValueError, match=cause):
-            optimizer_for(gpt(), arguments(folder, deepspeed=config | change), "NAdamW")
+            optimizer_factory(arguments(folder, deepspeed=config | change), "NAdamW")
+    with pytest.raises(ValueError, match="Trainer drops"):
+        optimizer_for(gpt(), arguments(folder, deepspeed=config), "NAdamW")
     trainer = trainer_for(gpt(), arguments(folder, deepspeed=config, use_cpu=False), "NAdamW", state_dtype="int8")
     before = gpt()(tokens := TEXTS[0]["input_ids"][None], labels=tokens).loss
     trainer.train()

@@ -23,7 +23,7 @@ FILE = """
 lr: 3e-3
 betas: [0, 0.99]
 eps: 1E-6
-state_dtype: int8
+state_dtype: torch.int8
 max_grad_norm: 1e0
 variant: paper
 momentum_schedule: {name: sutskever, max_momentum: 9e-1, period: 2}
@@ -134,3 +134,8 @@ def test_groups_that_are_shown_in_turn_are_planned_once(empties, monkeypatch):
         stock.step()
     torch.testing.assert_close(ours, theirs)
     assert len(planners) == 3
+
+
+def test_a_switch_is_no_rate():
+    with pytest.raises(TypeError, match="lr must be a number"):
+        NAdam([torch.ones(1)], **yaml.safe_load("lr: yes"))

@@ -113,7 +113,7 @@ def test_the_signature_shows_the_rules_keywords():
     [
         ({"b1": 1.5}, ValueError, r"b1 must lie in \[0, 1\], not 1.5"),
         ({"weight_decay": float("nan")}, ValueError, "weight_decay must lie in"),
-        ({"lr": "1e-3"}, TypeError, "lr must be a number, not '1e-3'"),
+        ({"lr": "high"}, TypeError, "lr must be a number, not 'high'"),
         ({"lr": None}, TypeError, "lr must be a number"),
         ({"betas": (0.9, 0.99)}, TypeError, r"Lion\(\) got an unexpected keyword argument 'betas'"),
         ({"variant": "paper"}, TypeError, "unexpected keyword argument 'variant'"),

@@ -340,7 +340,7 @@ def test_the_last_matching_pattern_overrides_a_route():
         (lambda model: Muon(model, routes={"hiden.*": "nadamw"}), "matches no name"),
         (lambda model: Muon(model, routes={"hidden.*": "adam"}), "unknown route 'adam'"),
         (lambda model: Muon(model, routes={"hidden.*": "flatten"}), r"size: torch.Size\(\[80\]\)"),
-        (lambda model: Muon(model.parameters()), "Pass the model itself"),
+        (lambda model: Muon(model.parameters()), "Pass the model or whole_model"),
         (lambda model: Muon([model.hidden.weight], routes={}), "pass the model"),
         (lambda model: Muon([model.hidden.weight], beta2=0.9), "no parameter takes"),
         (lambda model: Muon(model, beta2=1.0), r"beta2 must lie in \[0, 1\)"),

@@ -117,6 +117,9 @@ def test_batch_norm_gets_the_statistics_of_the_average(tmp_path):
     trainer_for(model, arguments(tmp_path, learning_rate=0.3), "NAdam", [ShipAverage(6)], data, ema_decay=0.9).train()
     torch.testing.assert_close(model.norm.running_mean, model.first(inputs).mean(0))
     torch.testing.assert_close(torch.load(tmp_path / "checkpoint-6/average/pytorch_model.bin"), model.state_dict())
+    finished = trainer_for(Normed(), arguments(tmp_path), "NAdam", [ShipAverage(6)], data, ema_decay=0.9)
+    finished.train(resume_from_checkpoint=True)
+    torch.testing.assert_close(finished.model.state_dict(), model.state_dict())
 
 
 def test_an_optimizer_with_no_average_is_refused(tmp_path):

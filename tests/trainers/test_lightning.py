@@ -25,10 +25,10 @@ class Regression(lightning.LightningModule):
         self.validated = []
 
     def forward(self, batch):
-        return self.layers(batch).square().mean()
+        return self.layers(batch - 2).square().mean()
 
     def training_step(self, batch, _):
-        return self(batch)
+        return self.layers(batch - 2).square().mean()  # it prepares its input, and has no use for `forward`
 
     def validation_step(self, batch, number):
         if not number and not self.trainer.sanity_checking:
@@ -50,9 +50,9 @@ def by_hand(kind, epochs):
         yield optimizer.averaged_state_dict(model, BATCHES)
 
 
-def fit(module, *callbacks, resume=None):
+def fit(module, *callbacks, resume=None, epochs=3):
     trainer = lightning.Trainer(
-        accelerator="cpu", max_epochs=3, callbacks=[*callbacks, ShipAverage(norm_batches=4)], logger=False,
+        accelerator="cpu", max_epochs=epochs, callbacks=[*callbacks, ShipAverage(norm_batches=4)], logger=False,
         enable_checkpointing=bool(callbacks), enable_progress_bar=False, enable_model_summary=False,
     )  # fmt: skip
     trainer.fit(module, DATA, DATA, ckpt_path=resume)
@@ -81,3 +81,11 @@ def test_a_frozen_norm_keeps_its_statistics():
     with pytest.warns(UserWarning, match="eval mode"):
         fit(module)
     assert not module.layers[1].running_mean.any()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_checkpoint_from_after_the_end_resumes(kind, tmp_path):
+    expected = [*by_hand(kind, 3)]
+    fit(Regression(kind), epochs=2).trainer.save_checkpoint(end := tmp_path / "end.ckpt")
+    for epochs in (2, 3):
+        torch.testing.assert_close(fit(Regression(kind), resume=end, epochs=epochs).state_dict(), expected[epochs - 1])

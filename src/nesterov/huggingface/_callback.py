@@ -13,7 +13,7 @@ from nesterov.torch._shipping import Average
 from nesterov.torch._weights import copy_each
 
 _FOLDER = "average"
-_BEST = "average_of_best.pt"
+_BEST, _STATISTICS = "average_of_best.pt", "average_statistics.pt"
 
 
 class ShipAverage(TrainerCallback):
@@ -29,7 +29,6 @@ class ShipAverage(TrainerCallback):
     def __init__(self, norm_batches: int = 8) -> None:
         self._norm_batches = norm_batches
         self._average: Average | None = None
-        self._hook: Any = None
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
@@ -41,8 +40,8 @@ class ShipAverage(TrainerCallback):
         average = self._average = Average(model, [optimizer], self._norm_batches)
         # No callback runs before an evaluation, but Trainer calls these methods of Accelerate's wrapper.
         vars(optimizer).update(eval=average.show, train=average.train)
-        if average.wants_batches:
-            self._hook = model.register_forward_pre_hook(lambda _, __, batch: average.remember(batch), with_kwargs=True)
+        if (statistics := _checkpoint(args, state) / _STATISTICS).exists():
+            average.saved_statistics = torch.load(statistics, "cpu")
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._average:
@@ -54,32 +53,37 @@ class ShipAverage(TrainerCallback):
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
         if self._average is None:
             return
-        model, checkpoint = given["model"], Path(args.output_dir or "", f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+        model, checkpoint = given["model"], _checkpoint(args, state)
         with self._average.shown():
             weights = {name: gathered(value) for name, value in model.state_dict().items()}
             if args.load_best_model_at_end and state.best_global_step == state.global_step:
                 best = [gathered(tensor) for tensor in _changing(model)]
                 if args.should_save:
                     torch.save(best, checkpoint / _BEST)
+            if args.should_save and (statistics := self._average.statistics()):
+                torch.save(statistics, checkpoint / _STATISTICS)
             _save(model, weights, given["processing_class"], checkpoint / _FOLDER, args.should_save)
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
         if self._average is None:
             return
         self._average.keep()
-        self._stop(given["optimizer"])
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
             tensors, best = _changing(given["model"]), torch.load(Path(state.best_model_checkpoint, _BEST), "cpu")
             copy_each(tensors, [*map(sharded_like, best, tensors)])
+            self._average.restart()
+        self._stop(given["optimizer"])
 
     def _stop(self, optimizer: Any) -> None:
         if self._average:
-            self._average.hide()
-        if self._hook:
-            self._hook.remove()
-        self._average = self._hook = None
+            self._average.close()
+        self._average = None
         for name in ("eval", "train"):
             vars(optimizer).pop(name, None)
+
+
+def _checkpoint(args: TrainingArguments, state: TrainerState) -> Path:
+    return Path(args.output_dir or "", f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
 
 
 def _changing(model: nn.Module) -> list[Tensor]:

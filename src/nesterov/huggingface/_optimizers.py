@@ -23,8 +23,26 @@ def optimizer_for(model: nn.Module, arguments: TrainingArguments, kind: Kind, **
         kind: A class of `nesterov.torch` or its name, or a class from `from_rule`.
         options: More keywords for that class. They take the place of those from `arguments`.
     """
+    if getattr(arguments, "deepspeed_plugin", None):
+        raise ValueError(
+            "under DeepSpeed, Trainer drops an optimizer that it is given and makes its own. Pass "
+            "optimizer_cls_and_kwargs=optimizer_factory(arguments, ...) instead"
+        )
+    return _built(model, arguments, _class_of(kind), options)
+
+
+def optimizer_factory(
+    arguments: TrainingArguments, kind: Kind, **options: Any
+) -> tuple[Callable[[], Callable[..., FusedOptimizer]], dict[str, Any]]:
+    """The same for `Trainer(optimizer_cls_and_kwargs=...)`, which DeepSpeed, FSDP and `model_init` need."""
     made = _class_of(kind)
     _check_deepspeed(arguments)
+    return lambda: partial(_built, arguments=arguments, made=made, options=options), {}
+
+
+def _built(
+    model: nn.Module, arguments: TrainingArguments, made: type[Any], options: Mapping[str, Any]
+) -> FusedOptimizer:
     settings = _settings(arguments, made, options)
     decaying = set(Trainer.get_decay_parameter_names(None, model))  # type: ignore[arg-type]
     trained = [(name, param) for name, param in model.named_parameters() if param.requires_grad]
@@ -38,15 +56,6 @@ def optimizer_for(model: nn.Module, arguments: TrainingArguments, kind: Kind, **
         groups[1]["weight_decay"] = 0.0
     optimizer: FusedOptimizer = made([group for group in groups if group["params"]], **settings)
     return optimizer
-
-
-def optimizer_factory(
-    arguments: TrainingArguments, kind: Kind, **options: Any
-) -> tuple[Callable[[], Callable[..., FusedOptimizer]], dict[str, Any]]:
-    """The same for `Trainer(optimizer_cls_and_kwargs=...)`, which FSDP and `model_init` need."""
-    made = _class_of(kind)
-    _check_deepspeed(arguments)
-    return lambda: partial(optimizer_for, arguments=arguments, kind=made, **options), {}
 
 
 def _class_of(kind: Kind) -> type[Any]:

@@ -15,7 +15,7 @@ from nesterov.kernels.tracing import outline
 from nesterov.rules import Array, Rule
 
 from ._keywords import at_count, at_start
-from ._storage import Storage, working_dtype
+from ._storage import OTHER_FORMAT, Storage, working_dtype
 from ._transform import RuleState
 
 _LAST_COUNT = jnp.iinfo(jnp.int32).max
@@ -50,6 +50,8 @@ def scale_by_rule(
         return RuleState(jnp.zeros([], jnp.int32), kept)
 
     def update(updates: optax.Updates, state: RuleState, params: optax.Params = None) -> tuple[optax.Updates, Any]:
+        if not isinstance(state, RuleState):
+            raise ValueError(OTHER_FORMAT)
         if params is None and reads_weight(formula):
             raise ValueError(f"{rule.__name__} reads the weights, so pass `params` to `update`")
         _, numbers, functions = split(rule, at_count(rule, keywords, state.count))
@@ -118,6 +120,7 @@ def _step_leaf(
     for name, array in {**arrays, "weight": weight}.items():
         if jnp.shape(array) != jnp.shape(grad):
             raise ValueError(f"a gradient has shape {jnp.shape(grad)}, but its {name} has {jnp.shape(array)}")
+    storage.check(stored)
     dtype = working_dtype(grad, weight, *arrays.values())
     if dtype.kind == "c" and not is_linear(formula):
         raise TypeError("a gradient is complex; wrap the optimizer in optax.contrib.split_real_and_imaginary")

@@ -24,6 +24,7 @@ from nesterov.rules.parts import allows_decay
 
 from ._adapter import scale_by_rule
 from ._keywords import at_start, check
+from ._storage import OTHER_FORMAT
 from ._transform import RuleState
 
 MomentumSchedule: TypeAlias = Callable[[Array], Array] | None
@@ -69,6 +70,8 @@ def rule_link(
         return packed(link.init(params), lacking)
 
     def update(updates: optax.Updates, state: Any, params: optax.Params = None) -> tuple[optax.Updates, Any]:
+        if isinstance(state, RuleState):
+            raise ValueError(OTHER_FORMAT)
         held = state._asdict()
         kept = {name: held[fields[name]] for name in names}
         updates, new = link.update(updates, RuleState(held.get("count", 0), kept), params)

@@ -14,6 +14,7 @@ from nesterov.kernels.formula import Formula
 from nesterov.kernels.storage import scale_name
 from nesterov.rules import Array, Moment
 
+OTHER_FORMAT = "the state was made with another state_dtype than this optimizer has"
 _NARROW = ("bfloat16", "int8", "uint8")
 
 
@@ -62,18 +63,27 @@ class Storage:
         arrays = {*self.moments, *map(scale_name, self.moments)}
         return {name: operand.dtype for name, operand in operands.items() if name in arrays}
 
+    def check(self, stored: Mapping[str, Array]) -> None:
+        found = {name: jnp.result_type(array).name for name, array in stored.items()}
+        if self._buffers.state_dtype in _NARROW:
+            fits = all(self._chosen_dtypes(stored[name]).items() <= found.items() for name in self.moments)
+        else:
+            fits = {*found.values()}.isdisjoint(["int8", "uint8"])
+        if not fits:
+            raise ValueError(OTHER_FORMAT)
+
     def read(self, stored: Mapping[str, Array], dtype: Any) -> dict[str, Array]:
         return {
             name: _decoded(stored[name], stored[scale_name(name)]).astype(dtype)
             if scale_name(name) in stored
-            else _floats(name, stored[name], dtype)
+            else jnp.asarray(stored[name], dtype)
             for name in self.moments
         }
 
     def write(self, new: Mapping[str, Array], stored: Mapping[str, Array], t: Array, ordinal: int) -> dict[str, Array]:
         """The `new` moments in the formats of the `stored` ones."""
         dtypes = {name: jnp.result_type(array).name for name, array in stored.items()}
-        if self._buffers.state_dtype is None and not any(scale_name(name) in stored for name in new):
+        if self._buffers.state_dtype is None:
             return {name: jnp.asarray(value, dtypes[name]) for name, value in new.items()}
         return self._written(new, dtypes, t, ordinal)
 
@@ -86,12 +96,6 @@ class Storage:
             if name not in narrow
         }
         return wide | (rounded(narrow, tuple(dtypes.items()), t, ordinal) if narrow else {})
-
-
-def _floats(name: str, array: Array, dtype: Any) -> Array:
-    if jnp.result_type(array).name in ("int8", "uint8"):
-        raise ValueError(f"the state has 8-bit codes for {name}, but not their scales")
-    return jnp.asarray(array, dtype)
 
 
 @partial(jax.jit, inline=True)  # traced once for each shape

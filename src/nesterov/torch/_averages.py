@@ -1,6 +1,6 @@
 """Shows and exports the averages that `ema_decay` keeps."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from nesterov.kernels.whole import holding_signals
 from . import _wrappers
 from ._engine.recipe import all_params
 from ._engine.views import is_sharded
+from ._norms import norms_of, own_buffers, recompute_statistics
 from ._weights import copy_each
 
 
@@ -75,7 +76,7 @@ def exported(
         raise ValueError("the optimizer steps none of this model's parameters")
     with own_buffers(model):
         if batches is not None:
-            recompute_statistics(model, norms_of(model), batches)
+            recompute_statistics(model, norms_of(model), _forward_passes(model, batches))
         entries = model.state_dict()
         for name, value in entries.items():
             entries[name] = _wide_copy(averages.get(named.get(name), value))  # type: ignore[arg-type]
@@ -90,50 +91,17 @@ def _wide_copy(value: Any) -> Any:
     )
 
 
-@contextmanager
-def own_buffers(model: nn.Module) -> Iterator[None]:
-    with ExitStack() as undo:
-        for module in model.modules():
-            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-                undo.callback(setattr, module, name, buffer)
-                setattr(module, name, buffer.clone())
-        yield
+def _forward_passes(model: nn.Module, batches: Iterable[Any]) -> Iterator[Callable[[], None]]:
+    for batch in batches:
+        yield partial(_forward, model, batch)
 
 
-def norms_of(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if getattr(module, "track_running_stats", False)]
+def _forward(model: nn.Module, batch: Any) -> None:
+    device = next(model.parameters()).device
 
+    def moved(value: Any) -> Any:
+        return value.to(device) if isinstance(value, Tensor) else value
 
-@torch.no_grad()
-def recompute_statistics(model: nn.Module, norms: list[Any], batches: Iterable[Any]) -> None:
-    """The `norms` train, and all other layers behave as they will when the model is used."""
-    if not norms:
-        return
-    device, count = next(model.parameters()).device, 0
-    with ExitStack() as undo:
-        undo.enter_context(torch.random.fork_rng(devices=[]))  # a DataLoader draws its seed from there
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-            module.training = module in norms
-        for norm in norms:
-            undo.callback(setattr, norm, "momentum", norm.momentum)
-            norm.reset_running_stats()
-        for count, batch in enumerate(batches, 1):
-            for norm in norms:  # an equal share for each batch
-                norm.momentum = None if isinstance(norm, _BATCH_NORMS) else 1 / count
-            _forward(model, batch, partial(_moved, device))
-    if not count:
-        raise ValueError("batches is empty, so there is nothing to compute batch-norm statistics from")
-
-
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-
-
-def _moved(device: torch.device, value: Any) -> Any:
-    return value.to(device) if isinstance(value, Tensor) else value
-
-
-def _forward(model: nn.Module, batch: Any, moved: Any) -> None:
     if isinstance(batch, Mapping):
         model(**{name: moved(value) for name, value in batch.items()})
     else:

@@ -23,6 +23,8 @@ def as_meant(name: str, value: Any, rule: Rule) -> Any:
         value = tuple(map(_number_if_scientific, value))
     elif isinstance(value, Mapping):
         value = {key: _number_if_scientific(member) for key, member in value.items()}
+    elif name == "state_dtype" and isinstance(value, str):
+        value = value.removeprefix("torch.")
     takes_schedule = name in rule.keywords and rule.keywords[name].kind == "function"
     if takes_schedule and isinstance(value, str | Sequence | Mapping):
         try:
@@ -63,12 +65,12 @@ def _checked(keyword: Keyword, value: Any) -> Any:
     is_unset_switch = keyword.kind == "switch" and value is None
     if keyword.kind == "any" or is_unset_switch or hasattr(value, "shape"):
         return value
-    if keyword.kind == "numbers" and _is_list(value):
-        if len(value) != len(keyword.ranges):
-            raise ValueError(f"{keyword.name} must have exactly {len(keyword.ranges)} values, not {value!r}")
-        if any(hasattr(member, "shape") for member in value):
-            return value
-        if not isinstance(value, tuple) and all(isinstance(member, Real) for member in value):
-            return [*map(float, value)]  # torch refuses the whole number in [0, 0.99]
+    if keyword.kind == "numbers" and _is_list(value) and not any(isinstance(member, str | None) for member in value):
+        if keyword.name == "betas" and len(value) < len(keyword.ranges):  # torch would raise IndexError
+            raise ValueError(f"betas must be {len(keyword.ranges)} numbers, not {value!r}")
+        is_from_file = not isinstance(value, tuple) and all(isinstance(member, Real) for member in value)
+        return [*map(float, value)] if is_from_file else value  # torch refuses the whole number in [0, 0.99]
+    if keyword.kind == "number" and value is True:  # False may well mean 0, as it does to torch
+        raise TypeError(f"{keyword.name} must be a number, not True")
     keyword.check_type(value)
     return value

@@ -99,11 +99,12 @@ class ScheduleFreeOptimizer(FusedOptimizer):
 
     def _evaluate(self, closure: Any) -> Any:
         if not all(group["train_mode"] for group in self.param_groups) and not self._is_creating_state():
+            self._require_own_tensors("Schedule-Free")  # under DeepSpeed, train() would not help
             raise RuntimeError("step() was called while the optimizer is not in train mode; call optimizer.train()")
         return super()._evaluate(closure)
 
     def _update(self, **how: Any) -> None:
-        self._require_own_tensors("Schedule-Free's train() and eval()")
+        self._require_own_tensors("Schedule-Free")
         if any(is_capturing(group["params"][0].device) for group in self.param_groups if group["params"]):
             raise RuntimeError("Schedule-Free counts its steps on the host, so they cannot be captured")
         advancing = [] if self._is_creating_state() else self.param_groups

@@ -26,7 +26,8 @@ def under_deepspeed(factory, stage):
     """Two samplers: of the optimizer's steps as DeepSpeed calls them, and of DeepSpeed's whole step around those."""
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
     weights, biases = ([getattr(layer, name) for layer in model] for name in ("weight", "bias"))
-    optimizer = factory([{"params": weights}, {"params": biases, "weight_decay": 0.0}])
+    # At a higher rate so deep a chain diverges, and DeepSpeed then skips its steps.
+    optimizer = factory([{"params": weights}, {"params": biases, "weight_decay": 0.0}], lr=1e-6)
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "bf16": {"enabled": True},
@@ -47,6 +48,7 @@ def under_deepspeed(factory, stage):
         inside.clear()
         start = time.perf_counter()
         engine.step()
+        assert inside, "DeepSpeed skipped the step"
         return time.perf_counter() - start if whole else sum(inside)
 
     optimizer.step = timed_step
@@ -59,7 +61,7 @@ def main():
     table.print_header()
     for name, factory in OURS.items():
         on = partial(alone, shapes=[(LAYERS * WIDTH * WIDTH,)])
-        compare(f"{name}, alone", on(factory), {"DeepSpeedCPUAdam": on(theirs)})
+        compare(f"{name}, alone", on(factory), {"DeepSpeedCPUAdam": on(theirs)}, seconds=4)
     for stage in (2, 3):
         peers = under_deepspeed(theirs, stage)
         for name, factory in OURS.items():

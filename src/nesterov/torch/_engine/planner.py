@@ -142,6 +142,8 @@ def _are_apart(members: list[Member]) -> bool:
 
 def _forget_averages(roster: Roster, state: State) -> None:
     """An average that has missed a step is not one any more."""
+    if not any(AVERAGE[0] in held for held in state.values() if isinstance(held, dict)):
+        return
     for position, param in enumerate(roster.params):
         if not roster.recipe(position).buffers.averaged and AVERAGE[0] in (held := state.get(param, {})):
             install(state, param, {name: value for name, value in held.items() if name not in AVERAGE})

@@ -72,7 +72,8 @@ def write(library: Library, new: Mapping[str, Any], dtypes: Mapping[str, str], t
 def _on_lines(library: Library, shape: tuple[int, ...] | None) -> Library:
     on_lines: dict[str, Any] = {
         "index": lambda: library.operations["index"](shape),
-        "block_max": lambda x: x.max(block_axes(x.shape), keepdims=True),
+        # These are the bits of magnitudes, which sort alike as floats. XLA's maximum of floats is much the quicker.
+        "block_max": lambda x: x.view("float32").max(block_axes(x.shape), keepdims=True).view("int32"),
         "spread": lambda value, _: value,  # it broadcasts
     }
     return library._replace(operations={**library.operations, **on_lines})

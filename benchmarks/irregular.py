@@ -74,7 +74,7 @@ def sparse_momentum():
     on = partial(on_table, rows=10**6, width=64, ids=8192)
     starts = {"ours": partial(on, ours("SGD", **MOMENTUM)), "torch SGD": partial(on, stock("SGD", **MOMENTUM))}
     starts["ours"]()()  # compiles the kernel
-    for steps, rounds in ((10, 7), (1000, 1)):
+    for steps, rounds in ((10, 7), (200, 1)):  # torch's steps keep growing, and 1,000 would take too long
         seconds = mean_of_first(steps, starts, rounds)
         table.print_row(f"SGD with momentum, 1 M x 64, first {steps:,} steps", seconds.pop("ours"), seconds)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def norms_of(model: nn.Module) -> list[nn.Module]:
@@ -42,7 +42,7 @@ def recompute_statistics(model: nn.Module, norms: list[Any], forward_passes: Ite
             norm.reset_running_stats()
         for count, forward in enumerate(forward_passes, 1):
             for norm in norms:  # an equal share for each batch
-                norm.momentum = None if isinstance(norm, _BATCH_NORMS) else 1 / count
+                norm.momentum = None if isinstance(norm, BATCH_NORMS) else 1 / count
             forward()
     if not count:
         raise ValueError("batches is empty, so there is nothing to compute batch-norm statistics from")

@@ -1,14 +1,13 @@
 """Puts a model in the state in which its optimizer's user would evaluate it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import nn
 
 from nesterov.torch import FusedOptimizer
-
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+from nesterov.torch._norms import BATCH_NORMS, own_buffers
 
 
 def set_mode(optimizer: object, mode: str) -> bool:
@@ -35,16 +34,14 @@ def final_weights(model: nn.Module, optimizer: object, run_training_batches: Cal
 def _fresh_statistics(model: nn.Module, run_training_batches: Callable[[], None]) -> Iterator[None]:
     """Batch norm's statistics belong to the weights that the average has just replaced."""
     model.train()
-    norms = [each for each in model.modules() if isinstance(each, _BATCH_NORMS) and each.training]
-    saved = [(norm.momentum, {name: each.clone() for name, each in norm.state_dict().items()}) for norm in norms]
-    for norm in norms:
-        norm.reset_running_stats()
-        norm.momentum = None
-    if norms:
-        with torch.no_grad():
-            run_training_batches()
-    yield
-    for norm, (momentum, state) in zip(norms, saved, strict=True):
-        norm.momentum = momentum
-        for name, buffer in norm.named_buffers():
-            buffer.copy_(state[name])
+    norms = [each for each in model.modules() if isinstance(each, BATCH_NORMS) and each.training]
+    with ExitStack() as undo:
+        for norm in norms:
+            undo.enter_context(own_buffers(norm))
+            undo.callback(setattr, norm, "momentum", norm.momentum)
+            norm.reset_running_stats()
+            norm.momentum = None
+        if norms:
+            with torch.no_grad():
+                run_training_batches()
+        yield
